@@ -1,0 +1,79 @@
+"""What a cell declares, and the operations that an executor hands to it."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar, Literal, Protocol
+
+from jax import Array
+
+from rnnkit import shapes
+
+State = dict[str, Array]
+"""Named arrays of shape `[*batch, features]`. `"h"` is also the cell's output."""
+
+Weights = dict[str, Array]
+Gates = tuple[Array, ...]
+
+
+class Ops(Protocol):
+    """The costly operations of a step. Each executor supplies its own.
+
+    The tuned backward pass keeps the results of these from the forward pass, and recomputes the rest.
+    """
+
+    def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        """`rows` times the matrix called `name`, cut into `gates` equal parts."""
+
+    def sigmoid(self, x: Array) -> Array: ...
+
+    def tanh(self, x: Array) -> Array: ...
+
+    def relu(self, x: Array) -> Array: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """One parameter: `gates` blocks of shape `block`, each drawn alone, joined on the last axis."""
+
+    role: Literal["kernel", "recurrent_kernel", "bias"]
+    """Which of the layer's initialisers draws it. With `use_bias=False`, biases do not exist."""
+    block: tuple[int, ...]
+    gates: int = 1
+    offsets: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    """Constants added to the drawn blocks, by gate number."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.block[:-1], self.gates * self.block[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell(abc.ABC):
+    """The gate maths of one time step. A cell holds no arrays and multiplies no matrices itself."""
+
+    features: int
+    gates: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        shapes.check_count("features", self.features)
+
+    def state_features(self) -> dict[str, int]:
+        """The width of each part of the state."""
+        return {"h": self.features}
+
+    def weights(self, in_features: int) -> dict[str, Weight]:
+        """The parameters. The executor applies `kernel` and `bias`; `update` uses the rest."""
+        return {
+            "kernel": Weight("kernel", (in_features, self.features), self.gates),
+            "recurrent_kernel": Weight("recurrent_kernel", (self.features, self.features), self.gates),
+            "bias": Weight("bias", (self.features,), self.gates),
+        }
+
+    def arrange(self, params: Weights) -> Weights:
+        """Turns stored parameters into the weights that `update` names, once, before the loop."""
+        return params
+
+    @abc.abstractmethod
+    def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
+        """The next state, from `inputs = x @ kernel + bias` by gate and the one-axis weights."""

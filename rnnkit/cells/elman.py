@@ -1,0 +1,29 @@
+"""The plain recurrent cell."""
+
+import dataclasses
+from typing import Literal
+
+from rnnkit import shapes
+from rnnkit.cells.base import Cell, Gates, Ops, State, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class ElmanCell(Cell):
+    """An Elman cell: `h' = activation(x @ kernel + bias + h @ recurrent_kernel)`.
+
+    Attributes:
+        features: The width of `h`.
+        activation: `"tanh"` or `"relu"`.
+    """
+
+    activation: Literal["tanh", "relu"] = dataclasses.field(default="tanh", kw_only=True)
+    gates = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shapes.check_choice("activation", self.activation, ("tanh", "relu"))
+
+    def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
+        (from_h,) = ops.dot("recurrent_kernel", state["h"], 1)
+        activation = ops.tanh if self.activation == "tanh" else ops.relu
+        return {"h": activation(inputs[0] + from_h)}

@@ -1,0 +1,1 @@
+"""Randomness that is addressed, not drawn in sequence."""

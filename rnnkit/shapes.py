@@ -1,0 +1,138 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Shape = tuple[int, ...]
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+
+
+def check_number(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
+def check_rate(name: str, value: Any) -> None:
+    check_number(name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} is a probability and must be from 0 to 1, got {value}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        hint = "; under jit, make it a static argument" if isinstance(value, jax.Array) else ""
+        raise TypeError(f"{name} must be True or False, got {value!r}{hint}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_precision(precision: Any) -> None:
+    scalar = jax.ShapeDtypeStruct((1,), np.float32)
+    if precision is not None:
+        jax.eval_shape(
+            lambda x: jax.lax.dot(x, x, precision=precision), scalar
+        )  # JAX's error lists the choices.
+
+
+def warn(message: str) -> None:
+    """A warning at the caller's line, through whichever interface the call came."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rnnkit", "flax"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def batch_shape(value: Any) -> Shape:
+    """A tuple of sizes, from one size or several."""
+    sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(size, numbers.Integral) or jax.export.is_symbolic_dim(size) for size in sizes):
+        raise TypeError(f"batch_shape must be a tuple of sizes, such as (8,), got {value!r}")
+    return sizes
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    """`value` as one of the float types that a layer computes in."""
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a dtype such as jnp.bfloat16, got {value!r}") from None
+    check_choice(name, dtype.name, ("bfloat16", "float16", "float32", "float64"))
+    return dtype
+
+
+def check_shape(name: str, got: Shape, expected: Shape, meaning: str) -> None:
+    if tuple(got) != tuple(expected):
+        raise ValueError(f"{name} must have shape {tuple(expected)}, {meaning}, but has shape {tuple(got)}")
+
+
+def real_array(name: str, value: Any) -> Any:
+    """`value` as a JAX or NumPy array of booleans, integers or floats. Host data stays on the host."""
+    if not isinstance(value, jax.Array | np.ndarray):
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        try:
+            value = jnp.asarray(value) if traced else np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must be one array, with rows padded to the same length: {error}"
+            ) from None
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must be an array of real numbers, got dtype {value.dtype}")
+    return value
+
+
+def features_last(name: str, value: Any) -> Any:
+    """A real array with at least a feature axis."""
+    array = real_array(name, value)
+    if array.ndim < 1:
+        raise ValueError(f"{name} must have features on its last axis, but has shape ()")
+    return array
+
+
+def flags(name: str, value: Any, shape: Shape, meaning: str) -> Array:
+    """A boolean array. Zeros and ones of any type count as booleans."""
+    array = real_array(name, value)
+    check_shape(name, array.shape, shape, meaning)
+    if array.dtype == bool:
+        return array
+    if (known := _known(array)) is not None and (wrong := known[(known != 0) & (known != 1)]).size:
+        raise ValueError(f"{name} must hold booleans, or zeros and ones, but holds {wrong[0]}")
+    return array != 0
+
+
+def integers(name: str, value: Any, shape: Shape, meaning: str, most: int) -> Any:
+    """An integer array. Where its values are known, they must lie from 0 to `most`."""
+    array = real_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    check_shape(name, array.shape, shape, meaning)
+    known = _known(array)
+    if known is not None and isinstance(most, int) and (wrong := known[(known < 0) | (known > most)]).size:
+        raise ValueError(f"{name} must be from 0 to {most}, but holds {wrong[0]}")
+    return array
+
+
+def _known(array: Any) -> np.ndarray | None:
+    """The values, unless they are traced or held by other processes."""
+    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
+        return None
+    return np.asarray(array)
