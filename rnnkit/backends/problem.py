@@ -1,0 +1,72 @@
+"""What a back end is asked to run: one layer in one direction."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from rnnkit.cells import Cell, Gates, Ops, State, Weights
+from rnnkit.precision import Matmul
+
+
+class Operands(NamedTuple):
+    """The differentiable arguments, all in the accumulator's type."""
+
+    kernel: Array
+    bias: Array | None
+    matrices: Weights
+    vectors: Weights
+    state: State
+    reset_to: State | None
+    xs: Array
+    """`[*batch, F]` with time inserted at `Recurrence.time_axis`. Finite on masked steps."""
+
+
+class Schedule(NamedTuple):
+    """What happens to each row at each step: `[T, *batch]` booleans, or one step of them."""
+
+    mask: Array | None
+    """False: the step leaves the state as it is."""
+    resets: Array | None
+    """True: the state is reset before the step, in the order that steps are run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """The static part of the problem."""
+
+    cell: Cell
+    matmul: Matmul
+    reverse: bool
+    time_axis: int
+    """Of the inputs and the outputs."""
+
+    def split_gates(self, joined: Array) -> Gates:
+        return tuple(jnp.split(joined, self.cell.gates, axis=-1))
+
+    def add_bias(self, inputs: Gates, bias: Array | None) -> Gates:
+        if bias is None:
+            return inputs
+        parts = self.split_gates(bias)
+        return tuple(x + jnp.broadcast_to(part, x.shape) for x, part in zip(inputs, parts, strict=True))
+
+    def advance(
+        self, state: State, inputs: Gates, vectors: Weights, reset_to: State | None, now: Schedule, ops: Ops
+    ) -> State:
+        """One step: the reset, the cell's update, then the mask."""
+        if now.resets is not None:
+            assert reset_to is not None
+            state = _select_rows(now.resets, reset_to, state)
+        updated = self.cell.update(state, inputs, vectors, ops)
+        return updated if now.mask is None else _select_rows(now.mask, updated, state)
+
+
+def spread_over_rows(vectors: Weights, state: State) -> Weights:
+    """Gives one-axis weights the batch axes of `state`, so that cells need no rank promotion."""
+    batch_shape = state["h"].shape[:-1]
+    return {name: jnp.broadcast_to(vector, batch_shape + vector.shape) for name, vector in vectors.items()}
+
+
+def _select_rows(rows: Array, chosen: State, others: State) -> State:
+    return {name: jnp.where(rows[..., None], chosen[name], others[name]) for name in others}

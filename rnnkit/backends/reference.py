@@ -1,0 +1,49 @@
+"""The plainest scan: all the work inside the loop, and every derivative left to JAX."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.cells import Gates, State, Weights
+from rnnkit.precision import Matmul
+
+
+@dataclasses.dataclass
+class PlainOps:
+    """Each operation is just computed."""
+
+    matmul: Matmul
+    matrices: Weights
+
+    def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        return tuple(jnp.split(self.matmul(rows, self.matrices[name]), gates, axis=-1))
+
+    def sigmoid(self, x: Array) -> Array:
+        # On a CPU, XLA's tanh is faster than the exponential and division in its logistic.
+        return 0.5 * jnp.tanh(0.5 * x) + 0.5
+
+    def tanh(self, x: Array) -> Array:
+        return jnp.tanh(x)
+
+    def relu(self, x: Array) -> Array:
+        return jax.nn.relu(x)
+
+
+def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
+    """The final state, and `h` after every step."""
+    ops = PlainOps(recurrence.matmul, operands.matrices)
+
+    def step(state: State, at_step: tuple[Array, Schedule]) -> tuple[State, Array]:
+        x, now = at_step
+        projected = recurrence.split_gates(recurrence.matmul(x, operands.kernel))
+        inputs = recurrence.add_bias(projected, operands.bias)
+        vectors = spread_over_rows(operands.vectors, state)
+        state = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
+        return state, state["h"]
+
+    xs = jnp.moveaxis(operands.xs, recurrence.time_axis, 0)
+    state, hs = lax.scan(step, operands.state, (xs, schedule), reverse=recurrence.reverse)
+    return state, jnp.moveaxis(hs, 0, recurrence.time_axis)

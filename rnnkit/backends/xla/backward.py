@@ -1,0 +1,72 @@
+"""The backward pass: step back through a window, then form its weight and input gradients at once."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.xla import windows
+from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat
+from rnnkit.cells import State
+
+
+def backward(
+    recurrence: Recurrence, operands: Operands, schedule: Schedule, tape: Tape, d_outputs: tuple[State, Array]
+) -> Operands:
+    """The cotangents of the operands, from those of the final state and of `h` at every step."""
+    matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs
+    backwards = not recurrence.reverse
+    d_state, d_hs = d_outputs
+    kernel, matrices = matmul.round((operands.kernel, operands.matrices))
+    transposed = {name: matrix.T for name, matrix in matrices.items()}
+    if math.prod(d_state["h"].shape[:-1]) != 1:
+        # Left to itself XLA folds the transpose into the matmul, which then repacks the matrix at every
+        # step. A single row needs no packing, and so no copy.
+        transposed = lax.optimization_barrier(transposed)
+    constants = spread_over_rows(operands.vectors, operands.state), operands.reset_to
+
+    def step_back(t: Array | int, d_state: State) -> tuple[State, Any, MatmulTerms]:
+        d_state = d_state | {"h": d_state["h"] + windows.read(d_hs, t, time_axis)}
+        entry, now = windows.read((tape, schedule), t)
+        return retreat(recurrence, transposed, constants, entry, now, d_state)
+
+    def run_window(length: int, start: Array, carry: Any) -> Any:
+        def run_step(offset: Array, carry: Any) -> Any:
+            d_state, d_constants, terms = carry
+            d_state, more, step_terms = step_back(start + offset, d_state)
+            return d_state, _add(d_constants, more), windows.write(terms, step_terms, offset)
+
+        (d_weights, d_xs, *stepwise) = carry
+        d_state, d_constants, terms = windows.loop(length, run_step, tuple(stepwise), backwards)
+        d_inputs = terms.d_inputs(kernel.shape[1])
+        d_kernel = matmul.outer(windows.read_window(xs, start, length, time_axis), d_inputs)
+        d_bias = None if operands.bias is None else _sum_rows(d_inputs)
+        d_matrices = terms.d_matrices(matmul, windows.read_window(tape.state["h"], start, length))
+        d_xs = windows.write_window(d_xs, matmul(d_inputs, kernel.T), start, time_axis)
+        return _add(d_weights, (d_kernel, d_bias, d_matrices)), d_xs, d_state, d_constants, terms
+
+    d_weights, d_constants = jax.tree.map(
+        jnp.zeros_like, ((operands.kernel, operands.bias, operands.matrices), constants)
+    )
+    carry = d_weights, jnp.zeros_like(xs), d_state, d_constants
+    *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
+    for run in windows.cut(recurrence, xs, backwards):
+        # Carried from window to window, the buffers are allocated once and never cleared.
+        terms = windows.allocate(step_terms, run.length, xs)
+        carry = run.loop(functools.partial(run_window, run.length), (*carry, terms), backwards)[:-1]
+    (d_kernel, d_bias, d_matrices), d_xs, d_state, (d_vectors, d_reset_to) = carry
+    return Operands(
+        d_kernel, d_bias, d_matrices, jax.tree.map(_sum_rows, d_vectors), d_state, d_reset_to, d_xs
+    )
+
+
+def _add(totals: Any, more: Any) -> Any:
+    return jax.tree.map(jnp.add, totals, more)
+
+
+def _sum_rows(array: Array) -> Array:
+    return array.sum(tuple(range(array.ndim - 1)))

@@ -1,0 +1,81 @@
+"""Gives JAX a hand-scheduled backward pass without taking any other derivative away.
+
+`jax.custom_vjp` forbids `jvp`, and under `jax.custom_jvp` JAX schedules the backward pass itself. So the
+tangent here is a linear primitive. Evaluated, it is JAX's derivative of the plain scan; transposed, it is
+our backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from rnnkit.backends.xla.linear import linear_call
+
+
+def with_backward_pass(
+    *,
+    forward: Callable[[Any, Any], tuple[Any, Any]],
+    backward: Callable[[Any, Any, Any, Any], Any],
+    plain: Callable[[Any, Any], Any],
+) -> Callable[[Any, Any], Any]:
+    """A function `(operands, constants) -> outputs` that runs `forward`, and `backward` for its gradient.
+
+    Args:
+        forward: `(operands, constants) -> (outputs, tape)`. Operands and outputs are pytrees of floats.
+        backward: `(operands, constants, tape, d_outputs) -> d_operands`.
+        plain: The same function in a form that JAX differentiates well, for all other derivatives.
+    """
+
+    def push(known: tuple[Any, Any, Any], d_operands: Any) -> Any:
+        operands, constants, _ = known
+        return jax.jvp(lambda operands: plain(operands, constants), (operands,), (d_operands,))[1]
+
+    def plain_backward(operands: Any, constants: Any, d_outputs: Any) -> Any:
+        return jax.vjp(lambda operands: plain(operands, constants), operands)[1](d_outputs)[0]
+
+    def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+        outputs, tape = forward(*primals)
+        lean_backward, tape = _without_unread_tape(backward, *primals, tape, outputs)
+
+        @jax.custom_jvp
+        def pull(known: tuple[Any, Any, Any], d_outputs: Any) -> Any:
+            return lean_backward(*known, d_outputs)
+
+        @pull.defjvp
+        def _(primals: Any, tangents: Any) -> Any:
+            # The tuned loops index the tape, and JAX would transpose each read into a pass over all of it.
+            ((operands, constants, _), d_outputs), ((dd_operands, _, _), dd_outputs) = primals, tangents
+            return jax.jvp(
+                lambda operands, d_outputs: plain_backward(operands, constants, d_outputs),
+                (operands, d_outputs),
+                (dd_operands, dd_outputs),
+            )
+
+        return outputs, linear_call(push, pull, (*primals, tape), tangents[0], like=outputs)
+
+    function = jax.custom_jvp(lambda operands, constants: forward(operands, constants)[0])
+    function.defjvp(rule)
+    return function
+
+
+def _without_unread_tape(
+    backward: Callable[[Any, Any, Any, Any], Any], operands: Any, constants: Any, tape: Any, d_outputs: Any
+) -> tuple[Callable[[Any, Any, Any, Any], Any], list[jax.Array]]:
+    """Traces `backward` once, and returns it as a function of only the tape entries that it reads."""
+    entries = jax.tree.leaves(tape)
+    others = jax.tree.leaves((operands, constants, d_outputs))
+    traced = jax.make_jaxpr(lambda tape, operands, constants, d: backward(operands, constants, tape, d))(
+        tape, operands, constants, d_outputs
+    )
+    keep = [False] * len(entries) + [True] * len(others)
+    jaxpr, read = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=keep)
+    function = jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts))
+
+    def lean_backward(operands: Any, constants: Any, entries: list[jax.Array], d_outputs: Any) -> Any:
+        d_operands = function(*jax.tree.leaves((entries, operands, constants, d_outputs)))
+        return jax.tree.unflatten(jax.tree.structure(operands), d_operands)
+
+    return lean_backward, [entry for entry, is_read in zip(entries, read, strict=False) if is_read]

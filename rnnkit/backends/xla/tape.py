@@ -1,0 +1,159 @@
+"""One backward step, derived from the cell's own update.
+
+The forward step records the result of every `Ops` call. The backward step differentiates the same
+update while those calls return what was recorded, so no matmul or activation runs twice. Whatever the
+derivative does not read is dead code, and is dropped from the tape.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnnkit.backends.problem import Recurrence, Schedule
+from rnnkit.backends.reference import PlainOps
+from rnnkit.cells import Gates, State, Weights
+from rnnkit.precision import Matmul
+
+
+class Tape(NamedTuple):
+    """All that a step saw and computed, for one step or stacked over time."""
+
+    state: State
+    """Before the step, and before its reset."""
+    inputs: Gates
+    products: dict[str, Gates]
+    activations: list[Array]
+    """In call order."""
+
+
+class MatmulTerms(NamedTuple):
+    """What the matmuls outside the loop need from a backward step, with no array held twice."""
+
+    d_products: Weights
+    rows: dict[str, Array | None]
+    """The left side of each product. None stands for the `h` on the tape."""
+    d_last_inputs: Array | None
+    """The first input gates may share their cotangent with the recurrent product. These are the others."""
+
+    def d_inputs(self, width: int) -> Array:
+        """The cotangent of `x @ kernel + bias`, which has `width` columns."""
+        if self.d_last_inputs is None:
+            return self.d_products["recurrent_kernel"][..., :width]
+        shared = width - self.d_last_inputs.shape[-1]
+        return _join((self.d_products["recurrent_kernel"][..., :shared], self.d_last_inputs))
+
+    def d_matrices(self, matmul: Matmul, h: Array) -> Weights:
+        """The gradient of each matrix that the cell multiplies by."""
+        return {
+            name: matmul.outer(h if rows is None else rows, self.d_products[name])
+            for name, rows in self.rows.items()
+        }
+
+
+class Recorder:
+    """`Ops` for the forward step."""
+
+    def __init__(self, matmul: Matmul, matrices: Weights) -> None:
+        self._plain = PlainOps(matmul, matrices)
+        self.products: dict[str, Gates] = {}
+        self.activations: list[Array] = []
+
+    def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        if name in self.products:
+            raise ValueError(f"the cell multiplies by {name!r} twice in one step; give each use its own name")
+        self.products[name] = self._plain.dot(name, rows, gates)
+        return self.products[name]
+
+    def sigmoid(self, x: Array) -> Array:
+        return self._keep(self._plain.sigmoid(x))
+
+    def tanh(self, x: Array) -> Array:
+        return self._keep(self._plain.tanh(x))
+
+    def relu(self, x: Array) -> Array:
+        return self._keep(self._plain.relu(x))
+
+    def _keep(self, y: Array) -> Array:
+        self.activations.append(y)
+        return y
+
+
+def retreat(
+    recurrence: Recurrence,
+    transposed: Weights,
+    constants: tuple[Weights, State | None],
+    entry: Tape,
+    now: Schedule,
+    d_updated: State,
+) -> tuple[State, Any, MatmulTerms]:
+    """Pulls `d_updated` back through one step, to the state and to `constants = (vectors, reset_to)`."""
+
+    def advance(state: State, inputs: Gates, products: dict[str, Gates], constants: Any) -> Any:
+        ops = _Replayer(recurrence.matmul, transposed, products, entry.activations)
+        vectors, reset_to = constants
+        updated = recurrence.advance(state, inputs, vectors, reset_to, now, ops)
+        return updated, {name: None if rows is state["h"] else rows for name, rows in ops.rows.items()}
+
+    _, pull, rows = jax.vjp(advance, entry.state, entry.inputs, entry.products, constants, has_aux=True)
+    d_state, d_inputs, d_products, d_constants = pull(d_updated)
+    # Both sides of a sum get the very same cotangent: all of an LSTM's gates, and two of a GRU's.
+    for d_recurrent in d_products["recurrent_kernel"]:
+        if not d_inputs or d_inputs[0] is not d_recurrent:
+            break
+        d_inputs = d_inputs[1:]
+    joined = {name: _join(d_product) for name, d_product in d_products.items()}
+    return d_state, d_constants, MatmulTerms(joined, rows, _join(d_inputs) if d_inputs else None)
+
+
+class _Replayer:
+    """`Ops` for the backward step: recorded values, with the derivatives of what made them."""
+
+    def __init__(
+        self, matmul: Matmul, transposed: Weights, products: dict[str, Gates], activations: list[Array]
+    ) -> None:
+        self._matmul, self._transposed = matmul, transposed
+        self._products, self._activations = products, iter(activations)
+        self.rows: dict[str, Array] = {}
+
+    def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        self.rows[name] = rows
+        matmul = self._matmul
+        return _replay(
+            lambda transposed, d: matmul(_join(d), transposed),
+            rows,
+            self._products[name],
+            self._transposed[name],
+        )
+
+    def sigmoid(self, x: Array) -> Array:
+        return self._activation(x, lambda y, d_y: d_y * y * (1 - y))
+
+    def tanh(self, x: Array) -> Array:
+        return self._activation(x, lambda y, d_y: d_y * (1 - y * y))
+
+    def relu(self, x: Array) -> Array:
+        return self._activation(x, lambda y, d_y: jnp.where(y > 0, d_y, 0))
+
+    def _activation(self, x: Array, pull: Callable[[Array, Array], Array]) -> Array:
+        y = next(self._activations)
+        return _replay(pull, x, y, y)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _replay(pull: Callable[[Array, Any], Array], x: Array, result: Any, saved: Array) -> Any:
+    """Stands for an operation that turned `x` into `result`, where `d_x = pull(saved, d_result)`."""
+    return result
+
+
+_replay.defvjp(
+    lambda pull, x, result, saved: (result, saved),
+    lambda pull, saved, d_result: (pull(saved, d_result), d_result, None),
+)
+
+
+def _join(gates: Gates) -> Array:
+    return jnp.concatenate(gates, axis=-1)

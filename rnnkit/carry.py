@@ -1,0 +1,109 @@
+"""The state that a layer carries from one call to the next."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rnnkit import shapes
+from rnnkit.cells import State
+from rnnkit.precision import accumulation_dtype
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Carry:
+    """The state of every layer and direction, and the counters that address dropout. A pytree.
+
+    It cannot be unpacked as a pair: Flax says `(c, h)`, others say `(h, c)`, and a swap would be silent.
+
+    Attributes:
+        states: One dict of `[*batch, features]` arrays for each layer and direction, in PyTorch's order.
+        position: `[*batch]`, the real steps so far.
+        segment: `[*batch]`, the resets so far.
+    """
+
+    states: tuple[State, ...]
+    position: Array
+    segment: Array
+
+    @property
+    def h(self) -> Array:
+        """`[layers * directions, *batch, features]`."""
+        return self._stacked("h")
+
+    @property
+    def c(self) -> Array:
+        """An LSTM's cell state, shaped like `h`."""
+        return self._stacked("c")
+
+    def replace(self, **parts: Any) -> "Carry":
+        """A copy with new `h=` or `c=`, shaped like those properties. The counters are kept."""
+        states = [dict(state) for state in self.states]
+        for name, value in parts.items():
+            if name not in states[0]:
+                raise ValueError(
+                    f"this cell's state has {' and '.join(map(repr, states[0]))}, but no {name!r}"
+                )
+            if value is None:
+                continue
+            old, stacked = states[0][name], jnp.asarray(shapes.real_array(name, value))
+            meaning = "[layers * directions, *batch, features]"
+            shapes.check_shape(name, stacked.shape, (len(states), *old.shape), meaning)
+            floats = [stacked.dtype] if jnp.issubdtype(stacked.dtype, jnp.floating) else []
+            for index, state in enumerate(states):
+                state[name] = stacked[index].astype(accumulation_dtype(old.dtype, *floats))
+        return dataclasses.replace(self, states=tuple(states))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a Carry cannot be unpacked; read carry.h and carry.c, or carry.states")
+
+    def _stacked(self, name: str) -> Array:
+        if name not in self.states[0]:
+            raise AttributeError(f"this cell's state has no {name!r}, only {', '.join(self.states[0])}")
+        return jnp.stack([state[name] for state in self.states])
+
+
+def zero_carry(widths: Mapping[str, int], count: int, batch_shape: shapes.Shape, dtype: np.dtype) -> Carry:
+    """A carry of `count` zero states. No two leaves share a buffer, so it can be donated."""
+    states = tuple(
+        {name: jnp.zeros((*batch_shape, width), dtype) for name, width in widths.items()}
+        for _ in range(count)
+    )
+    return Carry(states, jnp.zeros(batch_shape, np.int32), jnp.zeros(batch_shape, np.int32))
+
+
+def check_carry(
+    name: str, carry: Any, widths: Mapping[str, int], count: int, batch_shape: shapes.Shape
+) -> None:
+    """Refuses all but a carry of this layer for this batch."""
+    if not isinstance(carry, Carry):
+        expected = " and ".join(f"{part} of shape {(count, *batch_shape, w)}" for part, w in widths.items())
+        got = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), carry)
+        raise TypeError(
+            f"{name} must be a Carry with {expected}, got a {type(carry).__name__} of shapes {got}. "
+            f"Build one with initialize_carry({batch_shape}, {', '.join(f'{part}=...' for part in widths)})."
+        )
+    if len(carry.states) != count:
+        raise ValueError(
+            f"{name} must have {count} states, one for each layer and direction, but has {len(carry.states)}"
+        )
+    for state in carry.states:
+        if state.keys() != widths.keys():
+            raise ValueError(f"{name} must hold {sorted(widths)} for this cell, but holds {sorted(state)}")
+        for part, width in widths.items():
+            if state[part].shape != (*batch_shape, width):
+                raise ValueError(
+                    f"{name}.{part} must have shape {(count, *batch_shape, width)} but has shape "
+                    f"{(count, *state[part].shape)}: this input and layer need states of "
+                    f"{(*batch_shape, width)}, not {state[part].shape}. Build the carry with this "
+                    f"layer's initialize_carry({batch_shape})."
+                )
+    for counter in ("position", "segment"):
+        shapes.check_shape(
+            f"{name}.{counter}", jnp.shape(getattr(carry, counter)), batch_shape, "the batch's"
+        )

@@ -1,0 +1,284 @@
+"""The functional layers: options, `init`, `apply` and `step`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from rnnkit import backends, parameters, shapes, stack
+from rnnkit.carry import Carry, check_carry, zero_carry
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.parameters import Initializer, Params
+from rnnkit.precision import Matmul, accumulation_dtype, common_dtype, enabled
+from rnnkit.rng import bits, masks
+
+ArrayOrList = ArrayLike | Sequence[Any]
+
+_LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+_ORTHOGONAL = jax.nn.initializers.orthogonal()
+
+
+@dataclasses.dataclass(frozen=True)
+class RNN:
+    """A stack of recurrent layers. It is frozen and hashable, and holds no arrays.
+
+    Attributes:
+        cell: The gate maths, such as `LSTMCell(256)`.
+        num_layers: How many layers are stacked.
+        bidirectional: Runs both directions and concatenates their outputs, forward first.
+        reverse: Runs from the last step to the first. Outputs still line up with inputs.
+        use_bias: Whether the cell's biases exist.
+        kernel_init: Draws the input kernel, one gate at a time, in float32 or wider.
+        recurrent_kernel_init: Likewise for the recurrent kernel.
+        bias_init: Likewise for the biases.
+        dropout_rate: Dropout between layers.
+        input_dropout_rate: Dropout on the first layer's input.
+        dtype: The type of matmul operands and outputs; by default that of inputs and parameters together.
+            Sums, gates and state are always float32 or wider.
+        param_dtype: The type that `init` gives the parameters.
+        precision: The matmul precision, as in `jax.lax.dot_general`.
+        implementation: `"xla"` or `"reference"`. None picks the fastest.
+    """
+
+    cell: Cell
+    _: dataclasses.KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    reverse: bool = False
+    use_bias: bool = True
+    kernel_init: Initializer = _LECUN_NORMAL
+    recurrent_kernel_init: Initializer = _ORTHOGONAL
+    bias_init: Initializer = jax.nn.initializers.zeros
+    dropout_rate: float = 0.0
+    input_dropout_rate: float = 0.0
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
+    implementation: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cell, Cell):
+            raise TypeError(f"cell must be an rnnkit cell, such as rnnkit.LSTMCell(256), got {self.cell!r}")
+        shapes.check_count("num_layers", self.num_layers)
+        for name in ("bidirectional", "reverse", "use_bias"):
+            shapes.check_flag(name, getattr(self, name))
+        for role, initializer in self.initializers.items():
+            if not callable(initializer):
+                raise TypeError(f"{role}_init must be a function of (key, shape, dtype), got {initializer!r}")
+        for name in ("dropout_rate", "input_dropout_rate"):
+            shapes.check_rate(name, getattr(self, name))
+        shapes.check_choice("implementation", self.implementation, (None, *backends.BACKENDS))
+        shapes.check_precision(self.precision)
+        # One spelling of each type, so that equal layers hash equally.
+        object.__setattr__(self, "param_dtype", shapes.float_dtype("param_dtype", self.param_dtype))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", shapes.float_dtype("dtype", self.dtype))
+        if self.bidirectional and self.reverse:
+            raise ValueError("bidirectional=True already runs in reverse; leave reverse=False")
+        if self.dropout_rate and self.num_layers == 1:
+            shapes.warn(
+                "dropout_rate acts between layers, so it does nothing with num_layers=1. For dropout on the "
+                "input, use input_dropout_rate."
+            )
+
+    @property
+    def out_features(self) -> int:
+        """The width of the outputs."""
+        return self.cell.state_features()["h"] * len(self._directions)
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether a call needs `key` or `deterministic=True`."""
+        return bool(self.dropout_rate or self.input_dropout_rate)
+
+    @property
+    def initializers(self) -> dict[str, Initializer]:
+        """The initialiser for each role that a weight can have."""
+        return {role: getattr(self, f"{role}_init") for role in ("kernel", "recurrent_kernel", "bias")}
+
+    def layout(self, in_features: int) -> parameters.Layout:
+        """The parameter tree, with a description in place of each array."""
+        layout = {}
+        for layer in range(self.num_layers):
+            weights = self.cell.weights(self.out_features if layer else in_features)
+            weights = {name: w for name, w in weights.items() if self.use_bias or w.role != "bias"}
+            layout[f"layer_{layer}"] = {direction: weights for direction, _ in self._directions}
+        return layout
+
+    def init(self, key: Array, in_features: int) -> Params:
+        """Initial parameters for inputs of width `in_features`, as nested dicts of arrays."""
+        bits.check_key("key", key)
+        shapes.check_count("in_features", in_features)
+        return parameters.draw(self.layout(in_features), key, self.initializers, self.param_dtype)
+
+    def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
+        """A carry of zeros, or of `h=` and `c=` shaped `[layers * directions, *batch, features]`."""
+        shape = shapes.batch_shape(batch_shape)
+        dtype = accumulation_dtype(enabled(self.param_dtype if self.dtype is None else self.dtype))
+        given = {name: part for name, part in parts.items() if part is not None}
+        return zero_carry(self.cell.state_features(), self._num_states, shape, dtype).replace(**given)
+
+    def apply(
+        self,
+        params: Params,
+        xs: ArrayOrList,
+        *,
+        initial_carry: Carry | None = None,
+        seq_lengths: ArrayOrList | None = None,
+        mask: ArrayOrList | None = None,
+        resets: ArrayOrList | None = None,
+        reset_to: Carry | None = None,
+        time_major: bool = False,
+        key: Array | None = None,
+        deterministic: bool = False,
+        example_ids: ArrayOrList | None = None,
+    ) -> tuple[Carry, Array]:
+        """Runs whole sequences.
+
+        Args:
+            params: From `init`.
+            xs: `[*batch, T, F]`, with any number of batch axes.
+            initial_carry: By default zeros.
+            seq_lengths: `[*batch]`. Steps from here on are padding. Traced values are clamped to `[0, T]`.
+            mask: `[*batch, T]`, true at real steps. Other steps output 0 and leave the state untouched.
+            resets: `[*batch, T]`, true where a new segment starts.
+            reset_to: The carry whose state a reset restores. By default zeros.
+            time_major: T is the first axis of `xs`, `mask`, `resets` and the outputs.
+            key: One JAX key, for dropout.
+            deterministic: Turns dropout off.
+            example_ids: `[*batch]`, which example each row is, for dropout. By default the row's number.
+
+        Returns:
+            The final carry, and outputs of shape `[*batch, T, out_features]`.
+        """
+        shapes.check_flag("time_major", time_major)
+        inputs = shapes.real_array("xs", xs)
+        if inputs.ndim < 2:
+            raise ValueError(
+                f"xs must have shape [*batch, T, F], at least two axes, but has shape {inputs.shape}"
+            )
+        time_axis = 0 if time_major else inputs.ndim - 2
+        steps = inputs.shape[:-1]
+        batch_shape = steps[:time_axis] + steps[time_axis + 1 :]
+        if seq_lengths is not None:
+            meaning = f"one length for each row of xs {inputs.shape}"
+            seq_lengths = shapes.integers("seq_lengths", seq_lengths, batch_shape, meaning, steps[time_axis])
+        call = stack.Call(
+            params=self._check_params(params, inputs),
+            xs=inputs,
+            initial_carry=self._check_carry("initial_carry", initial_carry, batch_shape),
+            seq_lengths=seq_lengths,
+            mask=_flags("mask", mask, inputs),
+            resets=_flags("resets", resets, inputs),
+            reset_to=self._check_carry("reset_to", reset_to, batch_shape),
+            **self._check_dropout(key, deterministic, example_ids, batch_shape),
+        )
+        return stack.run(self._plan(call, time_axis), call)
+
+    def step(
+        self,
+        params: Params,
+        carry: Carry,
+        x: ArrayOrList,
+        *,
+        mask: ArrayOrList | None = None,
+        reset: ArrayOrList | None = None,
+        reset_to: Carry | None = None,
+        key: Array | None = None,
+        deterministic: bool = False,
+        example_ids: ArrayOrList | None = None,
+    ) -> tuple[Carry, Array]:
+        """One time step of `apply`: `x` is `[*batch, F]`, and `mask` and `reset` are `[*batch]`.
+
+        Pass the same `key` at every step to get the masks of `apply`. The carry counts the steps.
+        """
+        if self.bidirectional or self.reverse:
+            kind = "bidirectional" if self.bidirectional else "reverse"
+            raise ValueError(f"step cannot run a {kind} layer, which needs later inputs first. Use apply.")
+        inputs = shapes.features_last("x", x)
+        batch_shape = inputs.shape[:-1]
+        check_carry("carry", carry, self.cell.state_features(), self._num_states, batch_shape)
+        call = stack.Call(
+            params=self._check_params(params, inputs),
+            xs=inputs,
+            initial_carry=carry,
+            seq_lengths=None,
+            mask=_flags("mask", mask, inputs),
+            resets=_flags("reset", reset, inputs),
+            reset_to=self._check_carry("reset_to", reset_to, batch_shape),
+            **self._check_dropout(key, deterministic, example_ids, batch_shape),
+        )
+        return stack.run_step(self._plan(call, time_axis=0), call)
+
+    @property
+    def _directions(self) -> tuple[tuple[str, bool], ...]:
+        if self.bidirectional:
+            return ("forward", False), ("backward", True)
+        return (("forward", bool(self.reverse)),)
+
+    @property
+    def _num_states(self) -> int:
+        return self.num_layers * len(self._directions)
+
+    def _check_params(self, params: Params, inputs: Array) -> Params:
+        return parameters.check(params, self.layout(inputs.shape[-1]), inputs.shape[-1])
+
+    def _check_carry(self, name: str, given: Carry | None, batch_shape: shapes.Shape) -> Carry | None:
+        if given is not None:
+            check_carry(name, given, self.cell.state_features(), self._num_states, batch_shape)
+        return given
+
+    def _check_dropout(
+        self, key: Array | None, deterministic: bool, example_ids: Any, batch_shape: shapes.Shape
+    ) -> dict[str, Any]:
+        """The key and the ids, or None for both when nothing is dropped."""
+        shapes.check_flag("deterministic", deterministic)
+        active = self.has_dropout and not deterministic
+        if key is not None:
+            bits.check_key("key", key)
+        elif active:
+            raise ValueError(
+                f"this layer has dropout_rate={self.dropout_rate} and input_dropout_rate="
+                f"{self.input_dropout_rate}: pass key= to train, or deterministic=True to turn dropout off"
+            )
+        ids = masks.check_example_ids(example_ids, batch_shape, needed=active)
+        return {"key": key if active else None, "example_ids": ids if active else None}
+
+    def _plan(self, call: stack.Call, time_axis: int) -> stack.Plan:
+        operand = enabled(common_dtype(call.xs, call.params) if self.dtype is None else self.dtype)
+        states = jax.tree.leaves(call.initial_carry.states) if call.initial_carry else []
+        accumulator = accumulation_dtype(operand, *(enabled(state.dtype) for state in states))
+        rates = (self.input_dropout_rate, *[self.dropout_rate] * (self.num_layers - 1))
+        return stack.Plan(
+            cell=self.cell,
+            directions=self._directions,
+            rates=tuple(0.0 if call.key is None else float(rate) for rate in rates),
+            matmul=Matmul(operand, accumulator, self.precision),
+            implementation=self.implementation,
+            time_axis=time_axis,
+        )
+
+
+def LSTM(features: int, *, forget_bias: float = 1.0, **options: Any) -> RNN:
+    """`RNN(LSTMCell(features, forget_bias=...), **options)`."""
+    return RNN(LSTMCell(features, forget_bias=forget_bias), **options)
+
+
+def GRU(features: int, *, reset_after: bool = True, **options: Any) -> RNN:
+    """`RNN(GRUCell(features, reset_after=...), **options)`."""
+    return RNN(GRUCell(features, reset_after=reset_after), **options)
+
+
+def Elman(features: int, *, activation: Literal["tanh", "relu"] = "tanh", **options: Any) -> RNN:
+    """`RNN(ElmanCell(features, activation=...), **options)`."""
+    return RNN(ElmanCell(features, activation=activation), **options)
+
+
+def _flags(name: str, value: ArrayOrList | None, inputs: Array) -> Array | None:
+    if value is None:
+        return None
+    return shapes.flags(name, value, inputs.shape[:-1], f"that of the input {inputs.shape} without features")

@@ -1,0 +1,66 @@
+"""The parameter tree: its layout, its initial values, and the check of one that is passed in."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from rnnkit import shapes
+from rnnkit.cells import Weight
+from rnnkit.precision import accumulation_dtype, enabled
+
+Params = dict[str, dict[str, dict[str, Array]]]
+"""`params["layer_0"]["forward"]["kernel"]`."""
+
+Layout = dict[str, dict[str, dict[str, Weight]]]
+Initializer = Callable[..., Any]
+
+
+def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype: DTypeLike) -> Any:
+    """Initial values for any part of a layout. Each depends on its path, and on no other parameter."""
+    if isinstance(layout, Weight):
+        return _draw_weight(layout, key, initializers[layout.role], enabled(dtype))
+    return {
+        name: draw(part, jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))), initializers, dtype)
+        for name, part in layout.items()
+    }
+
+
+def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np.dtype) -> Any:
+    def join(*blocks: Array) -> Array:
+        for block in blocks:
+            shapes.check_shape(f"the result of {weight.role}_init", block.shape, weight.block, "one gate's")
+        shifted = [block + weight.offsets.get(gate, 0) for gate, block in enumerate(blocks)]
+        return jnp.concatenate(shifted, axis=-1).astype(dtype)
+
+    wide = accumulation_dtype(dtype)
+    blocks = [initializer(jax.random.fold_in(key, gate), weight.block, wide) for gate in range(weight.gates)]
+    return jax.tree.map(join, *blocks)  # Keeps any box of partitioning metadata around the array.
+
+
+def check(params: Any, layout: Any, in_features: int, path: str = "params") -> Any:
+    """`params` as plain nested dicts, if it has exactly the names and shapes of `layout`."""
+    if isinstance(layout, Weight):
+        if not isinstance(params, jax.Array | np.ndarray) or not jnp.issubdtype(params.dtype, jnp.floating):
+            raise TypeError(
+                f"{path} must be an array of floats, got {getattr(params, 'dtype', type(params))}"
+            )
+        if params.shape != layout.shape:
+            raise ValueError(
+                f"{path} must have shape {layout.shape} for this layer and xs of {in_features} features, "
+                f"but has shape {params.shape}. Check the last axis of xs, and that this layer made params."
+            )
+        return params
+    if not isinstance(params, Mapping):
+        raise TypeError(f"{path} must be a dict with the keys {list(layout)}, got a {type(params).__name__}")
+    if params.keys() != layout.keys():
+        hint = 'Pass variables["params"].' if "params" in params else "Was it made with other options?"
+        raise ValueError(f"{path} must have the keys {list(layout)}, but has {list(params)}. {hint}")
+    return {
+        name: check(params[name], part, in_features, f"{path}[{name!r}]") for name, part in layout.items()
+    }

@@ -1,0 +1,123 @@
+"""Half-precision operands, with float32 sums, gates and state."""
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, LAYERS, assert_close, normal, random_params, score
+
+import rnnkit
+
+halves = pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
+
+
+@halves
+def test_gates_and_state_are_float32(half, implementation):
+    zeros = jax.nn.initializers.zeros
+    rnn = rnnkit.LSTM(
+        2,
+        forget_bias=7,
+        kernel_init=zeros,
+        recurrent_kernel_init=zeros,
+        dtype=half,
+        implementation=implementation,
+    )
+    start = rnn.initialize_carry((), c=np.ones((1, 2)))
+    carry, ys = rnn.apply(rnn.init(KEY, 1), np.zeros((200, 1)), initial_carry=start)
+    np.testing.assert_allclose(carry.c, 0.8334, atol=1e-4)
+    assert (ys.dtype, carry.h.dtype, carry.c.dtype) == (half, np.float32, np.float32)
+
+
+@halves
+@pytest.mark.parametrize("cell", LAYERS)
+def test_half_parameters_initialise_and_their_carry_is_accepted_back(half, cell):
+    rnn = LAYERS[cell](4, param_dtype=half)
+    params, xs = rnn.init(KEY, 3), normal(0, 2, 5, 3).astype(half)
+    assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(half)}
+    carry, ys = rnn.apply(params, xs)
+    again, _ = jax.lax.scan(lambda carry, x: rnn.step(params, carry, x), carry, xs.swapaxes(0, 1))
+    assert_close(again, rnn.apply(params, xs, initial_carry=carry)[0], 1e-2)
+    assert (ys.dtype, again.h.dtype) == (half, np.float32)
+    assert rnn.apply(params, xs.astype(np.float32))[1].dtype == np.float32
+
+
+@halves
+def test_operands_are_rounded_and_sums_are_not(half, implementation):
+    """4,099 is no bfloat16 or float16 number, and 1.0001 is 1 in both."""
+    rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half, implementation=implementation)
+    weights = {"kernel": np.full((4099, 1), 1.0001, "f"), "recurrent_kernel": np.zeros((1, 1), "f")}
+    carry, _ = rnn.apply({"layer_0": {"forward": weights}}, np.full((2, 4099), 1.0001, "f"))
+    assert carry.h.item() == 4099
+
+
+@halves
+@pytest.mark.parametrize(("steps", "rows"), [(4099, 17), (3, 70001)])
+def test_gradients_sum_in_float32_over_time_and_rows(half, implementation, steps, rows):
+    """The sums are beyond float16's range, and beyond either type's precision."""
+    rnn = rnnkit.Elman(1, activation="relu", dtype=half, implementation=implementation)
+    weights = {
+        "kernel": np.ones((1, 1), "f"),
+        "recurrent_kernel": np.zeros((1, 1), "f"),
+        "bias": np.zeros(1, "f"),
+    }
+    xs = np.ones((rows, steps, 1), half)
+    gradients = jax.grad(lambda w: rnn.apply({"layer_0": {"forward": w}}, xs)[1].astype("f").sum())(weights)
+    expected = {"kernel": steps * rows, "bias": steps * rows, "recurrent_kernel": (steps - 1) * rows}
+    assert {name: gradient.item() for name, gradient in gradients.items()} == expected
+
+
+def test_half_parameters_get_gradients_summed_in_float32(implementation):
+    rnn = rnnkit.Elman(1, activation="relu", implementation=implementation)
+    weights = {"kernel": [[1]], "recurrent_kernel": [[0]], "bias": [0]}
+    weights = {name: jnp.array(value, jnp.bfloat16) for name, value in weights.items()}
+    xs = jnp.ones((1024, 1), jnp.bfloat16)
+    gradients = jax.grad(lambda w: rnn.apply({"layer_0": {"forward": w}}, xs)[1].astype("f").sum())(weights)
+    assert (gradients["kernel"].item(), gradients["bias"].item()) == (
+        1024,
+        1024,
+    )  # bfloat16 sums stop at 256.
+
+
+@pytest.mark.parametrize(("half", "tolerance"), [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)])
+@pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before"])
+def test_half_precision_stays_near_float32(half, tolerance, cell, implementation):
+    def run(dtype):
+        rnn = LAYERS[cell](8, num_layers=2, dtype=dtype, implementation=implementation)
+        args = random_params(rnn, 5), normal(0, 4, 20, 5)
+        return jax.jit(lambda *a: (rnn.apply(*a), jax.grad(lambda *a: score(rnn.apply(*a)), (0, 1))(*a)))(
+            *args
+        )
+
+    assert_close(run(half), run(None), tolerance)
+
+
+def dots(jaxpr):
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from dots(inner)
+
+
+@halves
+@pytest.mark.parametrize("cell", LAYERS)
+def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell):
+    rnn = LAYERS[cell](4, dtype=half, precision="highest")
+    traced = jax.make_jaxpr(jax.grad(lambda *a: score(rnn.apply(*a)), (0, 1)))(
+        random_params(rnn, 3), normal(0, 2, 5, 3)
+    )
+    found = list(dots(traced.jaxpr))
+    assert len(found) >= 6
+    for dot in found:
+        assert [v.aval.dtype for v in (*dot.invars, *dot.outvars)] == [half, half, np.float32]
+        assert dot.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+
+
+@pytest.mark.usefixtures("x64")
+def test_float32_layers_stay_float32_under_x64():
+    rnn = rnnkit.LSTM(4, num_layers=2, dropout_rate=0.5)
+    params, xs = rnn.init(KEY, 3), normal(0, 2, 5, 3)
+    result = rnn.apply(params, xs, key=KEY, seq_lengths=[5, 2], resets=np.eye(2, 5))
+    gradients = jax.grad(lambda p: score(rnn.apply(p, xs, key=KEY)))(params)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((params, result, gradients))} == {"float32", "int32"}
