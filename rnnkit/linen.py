@@ -1,0 +1,156 @@
+"""The layers as Flax Linen modules. `variables["params"]` is the functional parameter tree."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import flax.linen as nn
+from jax import Array
+from jax.typing import ArrayLike
+
+import rnnkit.serialization  # noqa: F401
+from rnnkit import layers, parameters, shapes
+from rnnkit.carry import Carry
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.rng import bits
+
+__all__ = ["GRU", "LSTM", "RNN", "Elman"]
+
+# Linen clones and hashes modules by their fields, so each keyword of the functional layer becomes one.
+_OPTIONS = [field for field in dataclasses.fields(layers.RNN) if field.kw_only]
+_Options: Any = dataclasses.make_dataclass(
+    "_Options",
+    [("deterministic", bool, False), *((field.name, field.type, field.default) for field in _OPTIONS)],
+    kw_only=True,
+)
+
+
+class _Layer(nn.Module, _Options):
+    def __post_init__(self) -> None:
+        self.functional()  # Bad options fail where the module is made.
+        super().__post_init__()
+
+    @nn.nowrap
+    def functional(self) -> layers.RNN:
+        """The functional layer that this module runs."""
+        return layers.RNN(self._make_cell(), **{field.name: getattr(self, field.name) for field in _OPTIONS})
+
+    @nn.nowrap
+    def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
+        """See `rnnkit.RNN.initialize_carry`. It needs no variables."""
+        return self.functional().initialize_carry(batch_shape, **parts)
+
+    def __call__(
+        self,
+        xs: layers.ArrayOrList,
+        *,
+        return_carry: bool = False,
+        key: Array | None = None,
+        deterministic: bool | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """The outputs, or `(carry, outputs)` with `return_carry`. Takes the keywords of `rnnkit.RNN.apply`.
+
+        Without `key`, each call draws a new one from the `"dropout"` stream.
+        """
+        rnn, inputs = self.functional(), shapes.features_last("xs", xs)
+        params = self._params(rnn, inputs.shape[-1])
+        carry, ys = rnn.apply(params, inputs, **self._dropout(rnn, key, deterministic), **keywords)
+        return (carry, ys) if return_carry else ys
+
+    def step(
+        self,
+        carry: Carry,
+        x: layers.ArrayOrList,
+        *,
+        key: Array | None = None,
+        deterministic: bool | None = None,
+        **keywords: Any,
+    ) -> tuple[Carry, Array]:
+        """One time step. Takes the keywords of `rnnkit.RNN.step`."""
+        rnn, inputs = self.functional(), shapes.features_last("x", x)
+        params = self._params(rnn, inputs.shape[-1])
+        return rnn.step(params, carry, inputs, **self._dropout(rnn, key, deterministic), **keywords)
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        raise NotImplementedError
+
+    @nn.compact
+    def _params(self, rnn: layers.RNN, in_features: int) -> parameters.Params:
+        def draw(layout: Any, key: Array) -> Any:
+            return parameters.draw(layout, self._with_path(key), rnn.initializers, rnn.param_dtype)
+
+        # `param` would trace the initialisers on every call, to check shapes that `apply` checks anyway.
+        return {
+            name: nn.meta.unbox(self.get_variable("params", name))
+            if self.has_variable("params", name)
+            else self.param(name, functools.partial(draw, layout))
+            for name, layout in rnn.layout(in_features).items()
+        }
+
+    @nn.nowrap
+    def _dropout(self, rnn: layers.RNN, key: Array | None, deterministic: bool | None) -> dict[str, Any]:
+        deterministic = self.deterministic if deterministic is None else deterministic
+        shapes.check_flag("deterministic", deterministic)
+        wanted = key is None and rnn.has_dropout and not deterministic
+        # nn.jit replays the number of draws that it saw first, whatever the arguments are now. So every
+        # call draws once, used or not. As for nn.Dropout, `init` may fall back on the "params" stream.
+        if self.has_rng("dropout") or (wanted and self.has_rng("params") and self.is_initializing()):
+            drawn = self.make_rng("dropout")
+            key = self._with_path(drawn) if wanted else key
+        elif wanted:
+            raise ValueError(
+                f"{'/'.join(self.path) or type(self).__name__} has dropout: pass rngs={{'dropout': key}} to "
+                "apply or key= to the layer to train, or deterministic=True to turn dropout off"
+            )
+        return {"key": key, "deterministic": deterministic}
+
+    @nn.nowrap
+    def _with_path(self, key: Array) -> Array:
+        # Under nn.jit, sibling modules are handed the same key.
+        return bits.key_of(bits.derive_named(bits.words_of(key), "/".join(self.path)))
+
+
+class RNN(_Layer):
+    """`rnnkit.RNN` as a module, with the same keywords. `deterministic` sets the default for calls."""
+
+    cell: Cell
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return self.cell
+
+
+class LSTM(_Layer):
+    """`rnnkit.LSTM` as a module."""
+
+    features: int
+    forget_bias: float = dataclasses.field(default=1.0, kw_only=True)
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return LSTMCell(self.features, forget_bias=self.forget_bias)
+
+
+class GRU(_Layer):
+    """`rnnkit.GRU` as a module."""
+
+    features: int
+    reset_after: bool = dataclasses.field(default=True, kw_only=True)
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return GRUCell(self.features, reset_after=self.reset_after)
+
+
+class Elman(_Layer):
+    """`rnnkit.Elman` as a module."""
+
+    features: int
+    activation: Literal["tanh", "relu"] = dataclasses.field(default="tanh", kw_only=True)
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return ElmanCell(self.features, activation=self.activation)
