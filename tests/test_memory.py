@@ -23,7 +23,14 @@ def temporary_bytes(module, shape):
     ("ours", "cell"), [(rnnkit.linen.LSTM, nn.OptimizedLSTMCell), (rnnkit.linen.GRU, nn.GRUCell)]
 )
 @pytest.mark.parametrize(
-    ("shape", "width"), [((1, 997, 16), 64), ((32, 128, 128), 128), ((20, 35, 650), 650)]
+    ("shape", "width"),
+    [
+        ((1, 997, 16), 64),
+        ((1, 100, 32), 256),
+        ((8, 50, 16), 256),
+        ((32, 128, 128), 128),
+        ((20, 35, 650), 650),
+    ],
 )
 def test_training_needs_no_more_than_flax(ours, cell, shape, width):
     assert temporary_bytes(ours(width), shape) <= temporary_bytes(nn.RNN(cell(width)), shape)

@@ -88,9 +88,9 @@ def test_generated_options(seed):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before"])
-@pytest.mark.parametrize("steps", [60, 67])
+@pytest.mark.parametrize("steps", [64, 67])
 def test_sequences_of_several_windows(cell, steps):
-    """The tuned path cuts 60 steps of 8 rows evenly, and 67 with a rest."""
+    """The tuned path cuts 64 steps of 8 rows evenly, and 67 with a rest."""
     rng = np.random.default_rng(steps)
     mask, resets = rng.random((8, steps)) < 0.9, rng.random((8, steps)) < 0.05
     compare(cell, LAYERS[cell](4, bidirectional=True), normal(0, 8, steps, 3), mask, resets, None)

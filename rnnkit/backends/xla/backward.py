@@ -56,7 +56,7 @@ def backward(
     *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
     for run in windows.cut(recurrence, xs, backwards):
         # Carried from window to window, the buffers are allocated once and never cleared.
-        terms = windows.allocate(step_terms, run.length, xs)
+        terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
         carry = run.loop(functools.partial(run_window, run.length), (*carry, terms), backwards)[:-1]
     (d_kernel, d_bias, d_matrices), d_xs, d_state, (d_vectors, d_reset_to) = carry
     return Operands(

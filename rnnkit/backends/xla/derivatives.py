@@ -17,14 +17,14 @@ from rnnkit.backends.xla.linear import linear_call
 
 def with_backward_pass(
     *,
-    forward: Callable[[Any, Any], tuple[Any, Any]],
+    forward: Callable[..., tuple[Any, Any]],
     backward: Callable[[Any, Any, Any, Any], Any],
     plain: Callable[[Any, Any], Any],
 ) -> Callable[[Any, Any], Any]:
     """A function `(operands, constants) -> outputs` that runs `forward`, and `backward` for its gradient.
 
     Args:
-        forward: `(operands, constants) -> (outputs, tape)`. Operands and outputs are pytrees of floats.
+        forward: `(operands, constants, taped=) -> (outputs, tape)`. Operands and outputs hold floats.
         backward: `(operands, constants, tape, d_outputs) -> d_operands`.
         plain: The same function in a form that JAX differentiates well, for all other derivatives.
     """
@@ -37,7 +37,7 @@ def with_backward_pass(
         return jax.vjp(lambda operands: plain(operands, constants), operands)[1](d_outputs)[0]
 
     def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-        outputs, tape = forward(*primals)
+        outputs, tape = forward(*primals, taped=True)
         lean_backward, tape = _without_unread_tape(backward, *primals, tape, outputs)
 
         @jax.custom_jvp
@@ -56,7 +56,7 @@ def with_backward_pass(
 
         return outputs, linear_call(push, pull, (*primals, tape), tangents[0], like=outputs)
 
-    function = jax.custom_jvp(lambda operands, constants: forward(operands, constants)[0])
+    function = jax.custom_jvp(lambda operands, constants: forward(operands, constants, taped=False)[0])
     function.defjvp(rule)
     return function
 

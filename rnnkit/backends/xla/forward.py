@@ -1,10 +1,11 @@
 """The forward pass: project a window of inputs at once, then step through it."""
 
 import functools
+import math
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.xla import windows
@@ -13,39 +14,54 @@ from rnnkit.cells import Gates, State
 
 
 def forward(
-    recurrence: Recurrence, operands: Operands, schedule: Schedule
-) -> tuple[tuple[State, Array], Tape]:
-    """The final state, `h` after every step, and the time-major tape for the backward pass."""
+    recurrence: Recurrence, operands: Operands, schedule: Schedule, *, taped: bool
+) -> tuple[tuple[State, Array], Tape | None]:
+    """The final state, `h` after every step, and on request the time-major tape for the backward pass."""
     matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs
     kernel, matrices = matmul.round((operands.kernel, operands.matrices))
     vectors = spread_over_rows(operands.vectors, operands.state)
-    # One array for each gate. Slices of a joined one are fused into a gate kernel half as fast.
-    kernels = recurrence.split_gates(kernel)
+    # With no tape to write, XLA fuses all gates into one loop, which is half as fast if they are slices of
+    # one array. Projecting gate by gate cures that for a copy of the kernel, which short inputs do not repay.
+    rows = math.prod(xs.shape[:-1])
+    by_gate = not taped and (not isinstance(rows, int) or rows > len(kernel))
+    kernels = recurrence.split_gates(kernel) if by_gate else (kernel,)
+    unit_axes = [axis for axis, size in enumerate(operands.state["h"].shape[:-1]) if size == 1]
 
     def project(xs: Array) -> Gates:
         return tuple(matmul(xs, kernel) for kernel in kernels)
 
-    def advance(state: State, projected: Gates, now: Schedule) -> tuple[State, Tape]:
-        inputs, ops = recurrence.add_bias(projected, operands.bias), Recorder(matmul, matrices)
+    def advance(state: State, projected: Gates, now: Schedule) -> tuple[State, Tape | None]:
+        inputs = recurrence.add_bias(
+            projected if by_gate else recurrence.split_gates(*projected), operands.bias
+        )
+        ops = Recorder(matmul, matrices)
         updated = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
-        return updated, Tape(state, inputs, ops.products, ops.activations)
+        return updated, Tape(state, inputs, ops.products, ops.activations) if taped else None
 
     def run_window(length: int, start: Array, carry: Any) -> Any:
-        projected = project(windows.read_window(xs, start, length, time_axis))
+        # Batch axes of size 1 are left out: with them, XLA copies the projection into another layout.
+        projected = project(
+            lax.squeeze(windows.read_window(xs, start, length, time_axis), [1 + a for a in unit_axes])
+        )
 
         def run_step(offset: Array, carry: Any) -> Any:
             (state, hs, tape), t = carry, start + offset
-            state, entry = advance(state, windows.read(projected, offset), windows.read(schedule, t))
+            inputs = tuple(lax.expand_dims(part, unit_axes) for part in windows.read(projected, offset))
+            state, entry = advance(state, inputs, windows.read(schedule, t))
             return state, windows.write(hs, state["h"], t, time_axis), windows.write(tape, entry, t)
 
         return windows.loop(length, run_step, carry, recurrence.reverse)
 
-    _, entry = jax.eval_shape(
-        lambda: advance(operands.state, project(windows.read(xs, 0, time_axis)), windows.read(schedule, 0))
+    def first_entry() -> Tape | None:
+        return advance(operands.state, project(windows.read(xs, 0, time_axis)), windows.read(schedule, 0))[1]
+
+    steps, h = xs.shape[time_axis], operands.state["h"]
+    hs = windows.allocate(h, steps, after=h, axis=time_axis)
+    carry = (
+        operands.state,
+        hs,
+        windows.allocate(jax.eval_shape(first_entry), steps, after=h) if taped else None,
     )
-    steps = xs.shape[time_axis]
-    hs = windows.allocate(operands.state["h"], steps, xs, time_axis)
-    carry = operands.state, hs, windows.allocate(entry, steps, xs)
     for run in windows.cut(recurrence, xs, recurrence.reverse):
         carry = run.loop(functools.partial(run_window, run.length), carry, recurrence.reverse)
     state, hs, tape = carry

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from rnnkit.backends.problem import Recurrence, Schedule
 from rnnkit.backends.reference import PlainOps
@@ -41,10 +41,13 @@ class MatmulTerms(NamedTuple):
 
     def d_inputs(self, width: int) -> Array:
         """The cotangent of `x @ kernel + bias`, which has `width` columns."""
+        d_recurrent = self.d_products["recurrent_kernel"]
         if self.d_last_inputs is None:
-            return self.d_products["recurrent_kernel"][..., :width]
+            return d_recurrent[..., :width]
         shared = width - self.d_last_inputs.shape[-1]
-        return _join((self.d_products["recurrent_kernel"][..., :shared], self.d_last_inputs))
+        if d_recurrent.shape[-1] == width:  # One copy, where a slice and a join would make two.
+            return lax.dynamic_update_slice_in_dim(d_recurrent, self.d_last_inputs, shared, -1)
+        return _join((d_recurrent[..., :shared], self.d_last_inputs))
 
     def d_matrices(self, matmul: Matmul, h: Array) -> Weights:
         """The gradient of each matrix that the cell multiplies by."""

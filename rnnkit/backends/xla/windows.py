@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnnkit import sharding
 from rnnkit.backends.problem import Recurrence
 
 T = TypeVar("T")
@@ -16,6 +15,7 @@ T = TypeVar("T")
 # A window of `steps` gives matmuls of `steps * batch size` rows.
 _FEWEST_ROWS = 128  # With fewer, adding up the weight gradients costs a fair part of computing them.
 _MOST_ROWS = 1024  # With more, matmuls get no faster and the buffers leave the cache.
+_FEWEST_WINDOWS = 4
 _WINDOWS = 8  # With this many, a window's buffers are small beside the tape.
 
 
@@ -36,11 +36,16 @@ def cut(recurrence: Recurrence, xs: Array, reverse: bool) -> list[Run]:
     steps, rows = xs.shape[recurrence.time_axis], math.prod(xs.shape[:-1])
     if not isinstance(rows, int):  # A symbolic batch size, under jax.export.
         return [Run(0, 1, steps)]
-    # Several windows need a second copy of the weight gradients, which shorter ones would not pay for.
-    fewest = max(_FEWEST_ROWS, 2 * recurrence.cell.features)
-    count = min(steps, max(1, round(rows / max(fewest, min(rows / _WINDOWS, _MOST_ROWS)))))
+    # Several windows need a second copy of the weight gradients, which few or short ones do not pay for.
+    fewest = max(_FEWEST_ROWS, recurrence.cell.features)
+    count = min(steps, round(rows / max(fewest, min(rows / _WINDOWS, _MOST_ROWS))))
+    if count < _FEWEST_WINDOWS:
+        return [Run(0, 1, steps)]
     # A rest compiles the loops a second time, so look for an even cut nearby.
-    for near in sorted(range(math.ceil(0.6 * count), math.ceil(1.5 * count)), key=lambda n: abs(n - count)):
+    for near in sorted(
+        range(max(_FEWEST_WINDOWS, math.ceil(0.6 * count)), math.ceil(1.5 * count)),
+        key=lambda n: abs(n - count),
+    ):
         if steps % near == 0:
             return [Run(0, near, steps // near)]
     length = math.ceil(steps / count)
@@ -59,14 +64,18 @@ def loop(count: int, body: Callable[[Array, T], T], carry: T, reverse: bool) -> 
     return lax.scan(step, (jnp.int32(0), carry), length=count)[0][1]
 
 
-def allocate(one_step: Any, steps: int, beside: Array, axis: int = 0) -> Any:
-    """Buffers for `steps` of a pytree, that vary over the same devices as `beside`."""
+def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
+    """Buffers, to be overwritten, for `steps` of a pytree of `[*batch, n]` arrays.
+
+    They are filled from `after`, which has that form too. XLA then allocates them no sooner than it has
+    `after`, where it would fill constants at the very start, and they are sharded and mapped like it.
+    """
+    fill = jnp.expand_dims(lax.stop_gradient(after)[..., :1], axis)
 
     def buffer(leaf: Array) -> Array:
-        # Not lax.empty, whose result vmap always treats as mapped.
-        return jnp.zeros((*leaf.shape[:axis], steps, *leaf.shape[axis:]), leaf.dtype)
+        return jnp.broadcast_to(fill.astype(leaf.dtype), (*leaf.shape[:axis], steps, *leaf.shape[axis:]))
 
-    return sharding.vary_like(jax.tree.map(buffer, one_step), beside)
+    return jax.tree.map(buffer, one_step)
 
 
 def read(buffers: Any, step: Array | int, axis: int = 0) -> Any:
