@@ -1,0 +1,1 @@
+"""Races rnnkit against its peers. Run `python -m benchmarks --help`."""

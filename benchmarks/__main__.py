@@ -1,0 +1,63 @@
+"""Races rnnkit, Flax and PyTorch, interleaved, on the device that JAX finds. Prints a Markdown table."""
+
+import argparse
+import importlib.metadata
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+import jax
+import numpy as np
+
+from benchmarks import features, peers
+from benchmarks.contestants import Shape
+
+SUITES = {
+    "peers": (
+        peers.table,
+        "1000,1,32,64 200,1,256,256 256,4,32,32 100,4,128,512 128,8,128,128 256,16,32,32 35,20,650,650 "
+        "128,32,128,128 128,32,256,256 128,64,64,64 100,64,256,256 64,64,512,512",
+    ),
+    "features": (features.table, "1000,1,32,64 256,16,32,32 128,32,128,128 35,20,650,650"),
+}
+
+
+def parse_shape(text: str) -> Shape:
+    sizes = text.split(",")
+    if len(sizes) != 4 or not all(size.strip().isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected four positive sizes, T,B,IN,H, got {text!r}")
+    return Shape(*map(int, sizes))
+
+
+def draw_shapes(count: int, seed: int) -> list[Shape]:
+    """Log-uniform: T from 20 to 300, B from 1 to 64, inputs from 16 to 512 and H from 32 to 650."""
+    logs = np.random.default_rng(seed).uniform(
+        np.log([20, 1, 16, 32]), np.log([300, 64, 512, 650]), (count, 4)
+    )
+    return [Shape(*sizes) for sizes in np.exp(logs).round().astype(int).tolist()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmark", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="peers")
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="T,B,IN,H")
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="race N randomly drawn shapes")
+    parser.add_argument("--seed", type=int, default=0, help="for --random")
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    if options.rounds < 1 or options.random < 0:
+        parser.error("--rounds must be at least 1, and --random at least 0")
+    table, usual = SUITES[options.suite]
+    shapes = [*(options.shapes or []), *draw_shapes(options.random, options.seed)]
+
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed.get(name, 'absent')}" for name in ("jax", "flax", "torch"))
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}\n")
+    for index, row in enumerate(table(shapes or [*map(parse_shape, usual.split())], options.rounds)):
+        print(f"| {' | '.join(row)} |", flush=True)
+        if index == 0:
+            print("|---" * len(row) + "|")
+
+
+if __name__ == "__main__":
+    main()

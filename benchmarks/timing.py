@@ -1,0 +1,35 @@
+"""Interleaved timing: every contestant runs in every round, so a noisy moment slows them all."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+_SAMPLE_SECONDS = 0.03
+_SETTLE_SECONDS = 0.02  # Lets the last contestant's threads stop spinning.
+
+
+def race(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Seconds per call in each round. A contestant returns only when its work is done."""
+    calls = {}
+    for name, run in contestants.items():
+        run()
+        calls[name] = max(1, round(_SAMPLE_SECONDS / _seconds_per_call(run, 1)))
+    names, times = list(contestants), {name: list[float]() for name in contestants}
+    for index in range(rounds):
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            time.sleep(_SETTLE_SECONDS)
+            times[name].append(_seconds_per_call(contestants[name], calls[name]))
+    return times
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> float:
+    """The median over rounds of the ratio within a round."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def _seconds_per_call(run: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
