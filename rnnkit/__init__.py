@@ -3,17 +3,18 @@
 import importlib
 from types import ModuleType
 
+from rnnkit import rng
 from rnnkit.carry import Carry
 from rnnkit.cells import ElmanCell, GRUCell, LSTMCell
 from rnnkit.layers import GRU, LSTM, RNN, Elman
 
 __version__ = "0.1.0"
 
-__all__ = ["GRU", "LSTM", "RNN", "Carry", "Elman", "ElmanCell", "GRUCell", "LSTMCell"]
+__all__ = ["GRU", "LSTM", "RNN", "Carry", "Elman", "ElmanCell", "GRUCell", "LSTMCell", "rng"]
 
 
 def __getattr__(name: str) -> ModuleType:
     # These load other libraries, so they are imported on first use.
-    if name in ("linen", "nnx"):
+    if name in ("linen", "nnx", "testing"):
         return importlib.import_module(f"rnnkit.{name}")
     raise AttributeError(f"module 'rnnkit' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """The state that a layer carries from one call to the next."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rnnkit import shapes
+from rnnkit import shapes, sharding
 from rnnkit.cells import State
 from rnnkit.precision import accumulation_dtype
 
@@ -45,12 +46,12 @@ class Carry:
         """A copy with new `h=` or `c=`, shaped like those properties. The counters are kept."""
         states = [dict(state) for state in self.states]
         for name, value in parts.items():
+            if value is None:
+                continue
             if name not in states[0]:
                 raise ValueError(
                     f"this cell's state has {' and '.join(map(repr, states[0]))}, but no {name!r}"
                 )
-            if value is None:
-                continue
             old, stacked = states[0][name], jnp.asarray(shapes.real_array(name, value))
             meaning = "[layers * directions, *batch, features]"
             shapes.check_shape(name, stacked.shape, (len(states), *old.shape), meaning)
@@ -75,6 +76,27 @@ def zero_carry(widths: Mapping[str, int], count: int, batch_shape: shapes.Shape,
         for _ in range(count)
     )
     return Carry(states, jnp.zeros(batch_shape, np.int32), jnp.zeros(batch_shape, np.int32))
+
+
+def placed_like(carry: Carry, like: Array | None) -> Carry:
+    """Spreads every leaf over devices as the rows of `like` are, by default as the given state's are."""
+    batch_shape = carry.position.shape
+    if like is not None:
+        shapes.check_shape(
+            "the batch axes of like", like.shape[: len(batch_shape)], batch_shape, "batch_shape"
+        )
+    examples = list(carry.states[0].values()) if like is None else [like]
+    axes = sharding.manual_axes()
+    if like is None and len(axes) == 1:  # The one axis of a shard_map is all but always the batch's.
+        carry = sharding.vary_over(carry, axes)
+    for example in examples:
+        if sharding.varying_axes(example) or any(sharding.spec_of(example)):
+            rows = jnp.zeros_like(example.sum(tuple(range(len(batch_shape), example.ndim))), np.int32)
+            states = jax.tree.map(
+                functools.partial(jnp.add, rows[..., None].astype(carry.h.dtype)), carry.states
+            )
+            carry = Carry(states, carry.position + rows, carry.segment + rows)
+    return carry
 
 
 def check_carry(

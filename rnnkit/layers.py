@@ -9,17 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from rnnkit import backends, parameters, shapes, stack
-from rnnkit.carry import Carry, check_carry, zero_carry
+from rnnkit import backends, callers, parameters, shapes, stack
+from rnnkit.carry import Carry, check_carry, placed_like, zero_carry
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
 from rnnkit.parameters import Initializer, Params
 from rnnkit.precision import Matmul, accumulation_dtype, common_dtype, enabled
-from rnnkit.rng import bits, masks
-
-ArrayOrList = ArrayLike | Sequence[Any]
-
-_LECUN_NORMAL = jax.nn.initializers.lecun_normal()
-_ORTHOGONAL = jax.nn.initializers.orthogonal()
+from rnnkit.rng import auditing, bits, masks
+from rnnkit.shapes import ArrayOrList
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +46,8 @@ class RNN:
     bidirectional: bool = False
     reverse: bool = False
     use_bias: bool = True
-    kernel_init: Initializer = _LECUN_NORMAL
-    recurrent_kernel_init: Initializer = _ORTHOGONAL
+    kernel_init: Initializer = parameters.lecun_normal
+    recurrent_kernel_init: Initializer = parameters.orthogonal
     bias_init: Initializer = jax.nn.initializers.zeros
     dropout_rate: float = 0.0
     input_dropout_rate: float = 0.0
@@ -80,7 +76,7 @@ class RNN:
         if self.bidirectional and self.reverse:
             raise ValueError("bidirectional=True already runs in reverse; leave reverse=False")
         if self.dropout_rate and self.num_layers == 1:
-            shapes.warn(
+            callers.warn(
                 "dropout_rate acts between layers, so it does nothing with num_layers=1. For dropout on the "
                 "input, use input_dropout_rate."
             )
@@ -115,12 +111,22 @@ class RNN:
         shapes.check_count("in_features", in_features)
         return parameters.draw(self.layout(in_features), key, self.initializers, self.param_dtype)
 
-    def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
-        """A carry of zeros, or of `h=` and `c=` shaped `[layers * directions, *batch, features]`."""
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int], *, like: ArrayLike | None = None, **parts: ArrayLike | None
+    ) -> Carry:
+        """A carry of zeros, or of `h=` and `c=` shaped `[layers * directions, *batch, features]`.
+
+        `lax.scan` needs a carry to start with the type that it will have. For that, `like` takes an input
+        `[*batch, ...]`, from which the carry gets its sharding and, if that is float64, its precision.
+        """
         shape = shapes.batch_shape(batch_shape)
-        dtype = accumulation_dtype(enabled(self.param_dtype if self.dtype is None else self.dtype))
-        given = {name: part for name, part in parts.items() if part is not None}
-        return zero_carry(self.cell.state_features(), self._num_states, shape, dtype).replace(**given)
+        dtypes = [self.param_dtype if self.dtype is None else self.dtype]
+        example = None if like is None else shapes.real_array("like", like)
+        if example is not None and self.dtype is None and jnp.issubdtype(example.dtype, jnp.floating):
+            dtypes.append(example.dtype)
+        dtype = enabled(accumulation_dtype(*dtypes))
+        carry = zero_carry(self.cell.state_features(), self._num_states, shape, dtype).replace(**parts)
+        return placed_like(carry, example)
 
     def apply(
         self,
@@ -162,18 +168,14 @@ class RNN:
                 f"xs must have shape [*batch, T, F], at least two axes, but has shape {inputs.shape}"
             )
         time_axis = 0 if time_major else inputs.ndim - 2
-        steps = inputs.shape[:-1]
-        batch_shape = steps[:time_axis] + steps[time_axis + 1 :]
-        if seq_lengths is not None:
-            meaning = f"one length for each row of xs {inputs.shape}"
-            seq_lengths = shapes.integers("seq_lengths", seq_lengths, batch_shape, meaning, steps[time_axis])
+        batch_shape = shapes.without(inputs.shape[:-1], time_axis)
         call = stack.Call(
             params=self._check_params(params, inputs),
             xs=inputs,
             initial_carry=self._check_carry("initial_carry", initial_carry, batch_shape),
-            seq_lengths=seq_lengths,
-            mask=_flags("mask", mask, inputs),
-            resets=_flags("resets", resets, inputs),
+            seq_lengths=shapes.lengths(seq_lengths, inputs, time_axis),
+            mask=shapes.step_flags("mask", mask, inputs),
+            resets=shapes.step_flags("resets", resets, inputs),
             reset_to=self._check_carry("reset_to", reset_to, batch_shape),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
@@ -207,8 +209,8 @@ class RNN:
             xs=inputs,
             initial_carry=carry,
             seq_lengths=None,
-            mask=_flags("mask", mask, inputs),
-            resets=_flags("reset", reset, inputs),
+            mask=shapes.step_flags("mask", mask, inputs),
+            resets=shapes.step_flags("reset", reset, inputs),
             reset_to=self._check_carry("reset_to", reset_to, batch_shape),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
@@ -238,15 +240,8 @@ class RNN:
         """The key and the ids, or None for both when nothing is dropped."""
         shapes.check_flag("deterministic", deterministic)
         active = self.has_dropout and not deterministic
-        if key is not None:
-            bits.check_key("key", key)
-        elif active:
-            raise ValueError(
-                f"this layer has dropout_rate={self.dropout_rate} and input_dropout_rate="
-                f"{self.input_dropout_rate}: pass key= to train, or deterministic=True to turn dropout off"
-            )
-        ids = masks.check_example_ids(example_ids, batch_shape, needed=active)
-        return {"key": key if active else None, "example_ids": ids if active else None}
+        ids = masks.check(key, example_ids, batch_shape, active=active)
+        return {"key": key if active else None, "example_ids": ids}
 
     def _plan(self, call: stack.Call, time_axis: int) -> stack.Plan:
         operand = enabled(common_dtype(call.xs, call.params) if self.dtype is None else self.dtype)
@@ -260,6 +255,7 @@ class RNN:
             matmul=Matmul(operand, accumulator, self.precision),
             implementation=self.implementation,
             time_axis=time_axis,
+            audit_site=auditing.current_site(),
         )
 
 
@@ -276,9 +272,3 @@ def GRU(features: int, *, reset_after: bool = True, **options: Any) -> RNN:
 def Elman(features: int, *, activation: Literal["tanh", "relu"] = "tanh", **options: Any) -> RNN:
     """`RNN(ElmanCell(features, activation=...), **options)`."""
     return RNN(ElmanCell(features, activation=activation), **options)
-
-
-def _flags(name: str, value: ArrayOrList | None, inputs: Array) -> Array | None:
-    if value is None:
-        return None
-    return shapes.flags(name, value, inputs.shape[:-1], f"that of the input {inputs.shape} without features")

@@ -21,7 +21,11 @@ __all__ = ["GRU", "LSTM", "RNN", "Elman"]
 _OPTIONS = [field for field in dataclasses.fields(layers.RNN) if field.kw_only]
 _Options: Any = dataclasses.make_dataclass(
     "_Options",
-    [("deterministic", bool, False), *((field.name, field.type, field.default) for field in _OPTIONS)],
+    [
+        ("deterministic", bool, False),
+        ("return_carry", bool, False),
+        *((field.name, field.type, field.default) for field in _OPTIONS),
+    ],
     kw_only=True,
 )
 
@@ -43,9 +47,9 @@ class _Layer(nn.Module, _Options):
 
     def __call__(
         self,
-        xs: layers.ArrayOrList,
+        xs: shapes.ArrayOrList,
         *,
-        return_carry: bool = False,
+        return_carry: bool | None = None,
         key: Array | None = None,
         deterministic: bool | None = None,
         **keywords: Any,
@@ -54,6 +58,8 @@ class _Layer(nn.Module, _Options):
 
         Without `key`, each call draws a new one from the `"dropout"` stream.
         """
+        return_carry = self.return_carry if return_carry is None else return_carry
+        shapes.check_flag("return_carry", return_carry)
         rnn, inputs = self.functional(), shapes.features_last("xs", xs)
         params = self._params(rnn, inputs.shape[-1])
         carry, ys = rnn.apply(params, inputs, **self._dropout(rnn, key, deterministic), **keywords)
@@ -62,7 +68,7 @@ class _Layer(nn.Module, _Options):
     def step(
         self,
         carry: Carry,
-        x: layers.ArrayOrList,
+        x: shapes.ArrayOrList,
         *,
         key: Array | None = None,
         deterministic: bool | None = None,
@@ -82,6 +88,8 @@ class _Layer(nn.Module, _Options):
         def draw(layout: Any, key: Array) -> Any:
             return parameters.draw(layout, self._with_path(key), rnn.initializers, rnn.param_dtype)
 
+        if self.has_variable("params", f"layer_{rnn.num_layers}"):
+            raise ValueError(f"the variables hold more layers than num_layers={rnn.num_layers}")
         # `param` would trace the initialisers on every call, to check shapes that `apply` checks anyway.
         return {
             name: nn.meta.unbox(self.get_variable("params", name))
@@ -109,12 +117,22 @@ class _Layer(nn.Module, _Options):
 
     @nn.nowrap
     def _with_path(self, key: Array) -> Array:
-        # Under nn.jit, sibling modules are handed the same key.
-        return bits.key_of(bits.derive_named(bits.words_of(key), "/".join(self.path)))
+        # Modules that are passed into nn.jit all get one key, so their paths must tell them apart. Anywhere
+        # else Flax's key already does, and a path would do harm: nn.jit shares one trace among like modules,
+        # so all would use the path of whichever happened to run first.
+        return bits.at_path(key, self.path if _passed_into_jit(self.path) else ())
+
+
+def _passed_into_jit(path: tuple[str, ...]) -> bool:
+    """Whether the module at `path` is running inside a jitted module that is not itself or its ancestor."""
+    running = [module.scope for module in nn.module._context.module_stack if module and module.scope]
+    # A lifted transform wraps its name around the last part of the debug path.
+    jitted = [scope.path for scope in running if "jit(" in "".join(scope.debug_path[-1:])]
+    return any(path[: len(prefix)] != prefix for prefix in jitted)
 
 
 class RNN(_Layer):
-    """`rnnkit.RNN` as a module, with the same keywords. `deterministic` sets the default for calls."""
+    """`rnnkit.RNN` as a module, with the same keywords. `deterministic` and `return_carry` set defaults."""
 
     cell: Cell
 

@@ -1,18 +1,22 @@
 """The layers as Flax NNX modules. `nnx.state(layer, nnx.Param)` has the functional parameter tree's paths."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import flax
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 import rnnkit.serialization  # noqa: F401
 from rnnkit import layers, parameters, shapes
 from rnnkit.carry import Carry
-from rnnkit.cells import Cell
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.rng import Stream, bits
 
 try:
     from flax import nnx
@@ -23,7 +27,9 @@ except (ImportError, AttributeError) as error:
         "pip install --upgrade flax 'jax!=0.12.2'. The functional layers and rnnkit.linen are not affected."
     ) from error
 
-__all__ = ["GRU", "LSTM", "RNN", "Elman"]
+__all__ = ["GRU", "LSTM", "RNN", "Elman", "reseed"]
+
+Rngs = nnx.Rngs | nnx.RngStream
 
 
 class RNN(nnx.Module):
@@ -41,30 +47,21 @@ class RNN(nnx.Module):
         functional: The functional layer that this module runs.
     """
 
-    def __init__(self, in_features: int, cell: Cell, *, rngs: nnx.Rngs, **options: Any) -> None:
-        self._build(layers.RNN, in_features, cell, rngs, **options)
-
-    def _build(
-        self,
-        make: Any,
-        in_features: int,
-        first: Any,
-        rngs: nnx.Rngs,
-        deterministic: bool = False,
-        **options: Any,
+    def __init__(
+        self, in_features: int, cell: Cell, *, rngs: nnx.Rngs, deterministic: bool = False, **options: Any
     ) -> None:
-        rnn: layers.RNN = make(first, **options)
+        rnn = layers.RNN(cell, **options)
         shapes.check_count("in_features", in_features)
-        if not isinstance(rngs, nnx.Rngs):
-            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {rngs!r}")
         self.in_features = in_features
         self.functional = rnn
         self.deterministic = deterministic
         initializers = {role: _boxing(initializer) for role, initializer in rnn.initializers.items()}
-        params = parameters.draw(rnn.layout(in_features), rngs.params(), initializers, rnn.param_dtype)
+        params = parameters.draw(
+            rnn.layout(in_features), _stream(rngs, "params")(), initializers, rnn.param_dtype
+        )
         for name, layer in params.items():
             setattr(self, name, _to_variables(layer))
-        self.rngs = rngs["dropout"].fork() if rnn.has_dropout else None
+        self.rngs = _stream(rngs, "dropout").fork() if rnn.has_dropout else None
 
     @property
     def params(self) -> parameters.Params:
@@ -77,37 +74,34 @@ class RNN(nnx.Module):
 
     def __call__(
         self,
-        xs: layers.ArrayOrList,
+        xs: shapes.ArrayOrList,
         *,
         return_carry: bool = False,
         key: Array | None = None,
         deterministic: bool | None = None,
-        rngs: nnx.Rngs | None = None,
+        rngs: Rngs | None = None,
         **keywords: Any,
     ) -> Any:
         """The outputs, or `(carry, outputs)` with `return_carry`. Takes the keywords of `rnnkit.RNN.apply`.
 
         Without `key`, each training call draws a new one: from `rngs` if given, else from the layer's stream.
         """
-        carry, ys = self.functional.apply(
-            self.params, xs, **self._dropout(key, deterministic, rngs), **keywords
-        )
+        shapes.check_flag("return_carry", return_carry)
+        carry, ys = self._run(self.functional.apply, key, deterministic, rngs, xs, **keywords)
         return (carry, ys) if return_carry else ys
 
     def step(
         self,
         carry: Carry,
-        x: layers.ArrayOrList,
+        x: shapes.ArrayOrList,
         *,
         key: Array | None = None,
         deterministic: bool | None = None,
-        rngs: nnx.Rngs | None = None,
+        rngs: Rngs | None = None,
         **keywords: Any,
     ) -> tuple[Carry, Array]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
-        return self.functional.step(
-            self.params, carry, x, **self._dropout(key, deterministic, rngs), **keywords
-        )
+        return self._run(self.functional.step, key, deterministic, rngs, carry, x, **keywords)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Called by `nnx.view`.
@@ -118,35 +112,79 @@ class RNN(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def _dropout(
-        self, key: Array | None, deterministic: bool | None, rngs: nnx.Rngs | None
-    ) -> dict[str, Any]:
+    def _run(
+        self,
+        method: Callable[..., Any],
+        key: Array | None,
+        deterministic: bool | None,
+        rngs: Rngs | None,
+        *args: Any,
+        **keywords: Any,
+    ) -> tuple[Carry, Array]:
+        run = functools.partial(method, self.params, *args, **keywords)
         deterministic = self.deterministic if deterministic is None else deterministic
         shapes.check_flag("deterministic", deterministic)
-        if key is None and self.rngs is not None and not deterministic:
-            key = self.rngs() if rngs is None else rngs["dropout"]()
-        return {"key": key, "deterministic": deterministic}
+        if key is not None or self.rngs is None or deterministic:
+            return run(key=key, deterministic=deterministic)
+        stream = self.rngs if rngs is None else _stream(rngs, "dropout")
+        count = stream.count[...]
+        try:
+            return run(key=stream())
+        except (TypeError, ValueError):
+            stream.count[...] = count  # A refused call moves no later mask.
+            raise
 
 
 class LSTM(RNN):
     """`rnnkit.LSTM` as a module."""
 
-    def __init__(self, in_features: int, features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
-        self._build(layers.LSTM, in_features, features, rngs, **options)
+    def __init__(self, in_features: int, features: int, *, forget_bias: float = 1.0, **options: Any) -> None:
+        super().__init__(in_features, LSTMCell(features, forget_bias=forget_bias), **options)
 
 
 class GRU(RNN):
     """`rnnkit.GRU` as a module."""
 
-    def __init__(self, in_features: int, features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
-        self._build(layers.GRU, in_features, features, rngs, **options)
+    def __init__(self, in_features: int, features: int, *, reset_after: bool = True, **options: Any) -> None:
+        super().__init__(in_features, GRUCell(features, reset_after=reset_after), **options)
 
 
 class Elman(RNN):
     """`rnnkit.Elman` as a module."""
 
-    def __init__(self, in_features: int, features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
-        self._build(layers.Elman, in_features, features, rngs, **options)
+    def __init__(
+        self, in_features: int, features: int, *, activation: Literal["tanh", "relu"] = "tanh", **options: Any
+    ) -> None:
+        super().__init__(in_features, ElmanCell(features, activation=activation), **options)
+
+
+def reseed(model: Any, stream: Stream) -> None:
+    """Sets every RNG stream inside an NNX model, in place, so that `(seed, step)` is its whole RNG state.
+
+    Each tag, such as `"dropout"`, draws once at the site of that name. A module's key is that draw and the
+    module's path, so adding or removing one module changes no other's masks.
+    """
+    found = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)]
+    drawn = {tag: stream.next(tag) for tag in sorted({node.tag for _, node in found})}
+    for path, node in found:
+        old = node.key[...]  # Perhaps an array of keys, one for each of several stacked modules.
+        shape = jax.random.key_data(old).shape
+        elements = jnp.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+        data, _ = bits.derive(bits.words_of(bits.at_path(drawn[node.tag], path)), bits.Tag.ELEMENT, elements)
+        node.key[...] = jax.random.wrap_key_data(data, impl=jax.random.key_impl(old))
+        node.count[...] = jnp.zeros_like(node.count[...])
+
+
+def _stream(rngs: Rngs, name: str) -> nnx.RngStream:
+    if isinstance(rngs, nnx.RngStream):
+        return rngs
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {rngs!r}. A key goes in key=.")
+    if name not in rngs and "default" not in rngs:
+        raise ValueError(
+            f"rngs needs a {name!r} or a default stream, as in nnx.Rngs(0), but has {list(rngs)}"
+        )
+    return rngs[name]
 
 
 @jax.tree_util.register_dataclass

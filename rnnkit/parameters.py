@@ -21,6 +21,15 @@ Layout = dict[str, dict[str, dict[str, Weight]]]
 Initializer = Callable[..., Any]
 
 
+# The default initialisers. JAX's own are closures, and a layer that holds one cannot be pickled.
+def lecun_normal(key: Array, shape: shapes.Shape, dtype: DTypeLike) -> Array:
+    return jax.nn.initializers.lecun_normal()(key, shape, dtype)
+
+
+def orthogonal(key: Array, shape: shapes.Shape, dtype: DTypeLike) -> Array:
+    return jax.nn.initializers.orthogonal()(key, shape, dtype)
+
+
 def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype: DTypeLike) -> Any:
     """Initial values for any part of a layout. Each depends on its path, and on no other parameter."""
     if isinstance(layout, Weight):

@@ -45,6 +45,14 @@ class Matmul:
         """`[..., K]` times `[K, N]` gives `[..., N]`."""
         return self._contract(rows, matrix, ((rows.ndim - 1,), (0,)))
 
+    def transposed(self, rows: Array, matrix: Array) -> Array:
+        """`[..., K]` times the transpose of `[N, K]` gives `[..., N]`."""
+        return self._contract(rows, matrix, ((rows.ndim - 1,), (1,)))
+
+    def for_cotangents(self) -> "Matmul":
+        """The product for a backward pass. Gradients often lie outside float16's range, so they stay wide."""
+        return dataclasses.replace(self, operand=self.accumulator) if self.operand == np.float16 else self
+
     def outer(self, left: Array, right: Array) -> Array:
         """`[..., K]` and `[..., N]` give `[K, N]`, summed over the leading axes: a weight gradient."""
         leading = tuple(range(left.ndim - 1))

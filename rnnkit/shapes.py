@@ -1,18 +1,18 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
-import inspect
 import math
 import numbers
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 Shape = tuple[int, ...]
+ArrayOrList = ArrayLike | Sequence[Any]
 
 
 def check_count(name: str, value: Any) -> None:
@@ -47,6 +47,8 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def check_precision(precision: Any) -> None:
+    if isinstance(precision, list):
+        raise TypeError(f"precision must be hashable: write {tuple(precision)}, not {precision}")
     scalar = jax.ShapeDtypeStruct((1,), np.float32)
     if precision is not None:
         jax.eval_shape(
@@ -54,12 +56,8 @@ def check_precision(precision: Any) -> None:
         )  # JAX's error lists the choices.
 
 
-def warn(message: str) -> None:
-    """A warning at the caller's line, through whichever interface the call came."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rnnkit", "flax"):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+def without(items: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+    return items[:index] + items[index + 1 :]
 
 
 def batch_shape(value: Any) -> Shape:
@@ -67,6 +65,8 @@ def batch_shape(value: Any) -> Shape:
     sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not all(isinstance(size, numbers.Integral) or jax.export.is_symbolic_dim(size) for size in sizes):
         raise TypeError(f"batch_shape must be a tuple of sizes, such as (8,), got {value!r}")
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError(f"batch_shape must hold no negative size, got {value!r}")
     return sizes
 
 
@@ -76,7 +76,8 @@ def float_dtype(name: str, value: Any) -> np.dtype:
         dtype = np.dtype(value)
     except TypeError:
         raise TypeError(f"{name} must be a dtype such as jnp.bfloat16, got {value!r}") from None
-    check_choice(name, dtype.name, ("bfloat16", "float16", "float32", "float64"))
+    # NumPy reads None as float64.
+    check_choice(name, None if value is None else dtype.name, ("bfloat16", "float16", "float32", "float64"))
     return dtype
 
 
@@ -108,10 +109,12 @@ def features_last(name: str, value: Any) -> Any:
     return array
 
 
-def flags(name: str, value: Any, shape: Shape, meaning: str) -> Array:
-    """A boolean array. Zeros and ones of any type count as booleans."""
+def step_flags(name: str, value: Any, inputs: Array) -> Array | None:
+    """One boolean for each step of `inputs`, or None. Zeros and ones of any type count as booleans."""
+    if value is None:
+        return None
     array = real_array(name, value)
-    check_shape(name, array.shape, shape, meaning)
+    check_shape(name, array.shape, inputs.shape[:-1], f"that of the input {inputs.shape} without features")
     if array.dtype == bool:
         return array
     if (known := _known(array)) is not None and (wrong := known[(known != 0) & (known != 1)]).size:
@@ -122,13 +125,28 @@ def flags(name: str, value: Any, shape: Shape, meaning: str) -> Array:
 def integers(name: str, value: Any, shape: Shape, meaning: str, most: int) -> Any:
     """An integer array. Where its values are known, they must lie from 0 to `most`."""
     array = real_array(name, value)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
+    if not jnp.issubdtype(array.dtype, jnp.integer) and array.size != 0:  # An empty list reads as floats.
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     check_shape(name, array.shape, shape, meaning)
     known = _known(array)
     if known is not None and isinstance(most, int) and (wrong := known[(known < 0) | (known > most)]).size:
         raise ValueError(f"{name} must be from 0 to {most}, but holds {wrong[0]}")
     return array
+
+
+def word(name: str, value: Any) -> Array:
+    """One unsigned integer of 32 bits."""
+    return integers(name, value, (), "a single integer", 2**32 - 1).astype(np.uint32)
+
+
+def lengths(value: Any, inputs: Array, time_axis: int) -> Array | None:
+    """One length for each row of `inputs`, or None."""
+    if value is None:
+        return None
+    meaning = f"one length for each row of xs {inputs.shape}"
+    return integers(
+        "seq_lengths", value, without(inputs.shape[:-1], time_axis), meaning, inputs.shape[time_axis]
+    )
 
 
 def _known(array: Any) -> np.ndarray | None:

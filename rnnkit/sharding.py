@@ -1,6 +1,6 @@
 """Keeps the rest of the library free of device meshes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,15 +13,19 @@ def varying_axes(*trees: Any) -> frozenset[str]:
     return frozenset(axis for leaf in leaves for axis in jax.typeof(leaf).manual_axis_type.varying)
 
 
-def vary_like(tree: Any, *others: Any) -> Any:
-    """Marks each array as varying wherever `others` do, as a loop needs of its carry under `shard_map`."""
-    axes = varying_axes(*others)
+def vary_over(tree: Any, axes: Iterable[str]) -> Any:
+    """Marks each array as varying along these `shard_map` axes, as a loop needs of its carry."""
 
     def mark(leaf: Array) -> Array:
-        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
+        missing = tuple(sorted(set(axes) - varying_axes(leaf), key=str))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree)
+
+
+def tracks_varying(axis: str) -> bool:
+    """False under `pmap`, and under `shard_map` with `check_vma=False`."""
+    return axis in varying_axes(lax.axis_index(axis))
 
 
 def manual_axes() -> tuple[str, ...]:
@@ -38,11 +42,8 @@ def compiler_sharded(
     function: Callable[..., Any], args: tuple[Any, ...], out_specs: Callable[[], Any]
 ) -> Any:
     """`function(*args)`. On an explicit mesh the compiler shards its inside, and `out_specs` its results."""
-    meshes = [
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)),
-    ]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    shardings = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves(args))
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):

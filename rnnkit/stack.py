@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from rnnkit import backends, sharding
+from rnnkit import backends, shapes, sharding, steps
 from rnnkit.backends import Operands, Recurrence, Schedule
 from rnnkit.carry import Carry, zero_carry
 from rnnkit.cells import Cell, State, Weights
 from rnnkit.parameters import Params
 from rnnkit.precision import Matmul, cast
-from rnnkit.rng import masks
+from rnnkit.rng import bits, masks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Plan:
     matmul: Matmul
     implementation: str | None
     time_axis: int
+    audit_site: str | None
+    """The caller's line, during an audit."""
 
 
 class Call(NamedTuple):
@@ -52,8 +54,8 @@ def run(plan: Plan, call: Call) -> tuple[Carry, Array]:
     """The final carry and the outputs."""
 
     def sharded_like_inputs() -> tuple[PartitionSpec, PartitionSpec]:
-        steps = sharding.spec_of(call.xs)[:-1]
-        return PartitionSpec(*_without(steps, plan.time_axis)), PartitionSpec(*steps)
+        spec = sharding.spec_of(call.xs)[:-1]
+        return PartitionSpec(*shapes.without(spec, plan.time_axis)), PartitionSpec(*spec)
 
     return sharding.compiler_sharded(functools.partial(_run, plan), (call,), sharded_like_inputs)
 
@@ -67,31 +69,30 @@ def run_step(plan: Plan, call: Call) -> tuple[Carry, Array]:
 
 
 def _run(plan: Plan, call: Call) -> tuple[Carry, Array]:
-    axis, wide = plan.time_axis, plan.matmul.accumulator
-    batch_shape = _without(call.xs.shape[:-1], axis)
+    axis, wide, shape = plan.time_axis, plan.matmul.accumulator, call.xs.shape[:-1]
+    batch_shape = shapes.without(shape, axis)
     fresh = zero_carry(plan.cell.state_features(), len(plan.rates) * len(plan.directions), batch_shape, wide)
     initial = call.initial_carry or fresh
     states, reset_states = iter(initial.states), iter((call.reset_to or fresh).states)
-    mask, resets = _cut_to_lengths(call, axis)
-    real = jnp.ones(call.xs.shape[:-1], bool) if mask is None else mask
+    mask = steps.within_lengths(call.mask, call.seq_lengths, shape, axis)
+    resets = None if call.resets is None else steps.within_lengths(call.resets, call.seq_lengths, shape, axis)
     if call.key is not None:
-        ids = jnp.expand_dims(masks.row_ids(call.key, call.example_ids, call.xs, batch_shape), axis)
-        positions = jnp.expand_dims(initial.position, axis) + _count_before(mask, real.shape, axis)
+        places = masks.locate(call.key, call.example_ids, initial.position, mask, call.xs, axis)
 
-    xs, finals = _zero_padding(cast(call.xs, wide), mask), []
+    xs, finals = steps.zero_padding(cast(call.xs, wide), mask), []
     for layer, rate in enumerate(plan.rates):
         if rate:
-            assert call.key is not None
-            xs = masks.step_dropout(xs, rate, call.key, layer, ids, positions)
+            site = plan.audit_site and f"{plan.audit_site}, input of layer {layer}"
+            xs = masks.apply(xs, rate, places, bits.Tag.STEP_DROPOUT, layer, site)
         outputs = []
         for name, reverse in plan.directions:
             weights, state, reset_to = call.params[f"layer_{layer}"][name], next(states), next(reset_states)
             final, hs = _run_direction(plan, reverse, weights, state, reset_to, xs, Schedule(mask, resets))
             finals.append(final)
             outputs.append(hs)
-        xs = _zero_padding(jnp.concatenate(outputs, axis=-1), mask)
+        xs = steps.zero_padding(jnp.concatenate(outputs, axis=-1), mask)
 
-    position = initial.position + real.sum(axis, dtype=np.int32)
+    position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
     segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
     return Carry(tuple(finals), position, segment), xs.astype(plan.matmul.operand)
 
@@ -116,31 +117,6 @@ def _run_direction(
     # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
     arrays = cast(operands, plan.matmul.accumulator), Schedule(mask, resets)
     recurrence = Recurrence(plan.cell, plan.matmul, reverse, plan.time_axis)
-    return backends.choose(plan.implementation)(recurrence, *sharding.vary_like(arrays, arrays))
-
-
-def _cut_to_lengths(call: Call, axis: int) -> tuple[Array | None, Array | None]:
-    """The mask and the resets, both false from each row's length on."""
-    if call.seq_lengths is None:
-        return call.mask, call.resets
-    steps = _count_before(None, call.xs.shape[:-1], axis)
-    within = steps < jnp.expand_dims(call.seq_lengths, axis).astype(int)
-    mask = within if call.mask is None else call.mask & within
-    return mask, None if call.resets is None else call.resets & within
-
-
-def _count_before(mask: Array | None, shape: tuple[int, ...], axis: int) -> Array:
-    """How many real steps come before each step."""
-    if mask is None:
-        return jax.lax.broadcasted_iota(np.int32, shape, axis)
-    real = mask.astype(np.int32)
-    return jnp.cumsum(real, axis, dtype=np.int32) - real
-
-
-def _zero_padding(xs: Array, mask: Array | None) -> Array:
-    # A select, because a product would let NaN through.
-    return xs if mask is None else jnp.where(mask[..., None], xs, 0)
-
-
-def _without(items: tuple, index: int) -> tuple:
-    return items[:index] + items[index + 1 :]
+    return backends.choose(plan.implementation)(
+        recurrence, *sharding.vary_over(arrays, sharding.varying_axes(arrays))
+    )

@@ -14,6 +14,14 @@ LAYERS = {
     "relu": functools.partial(rnnkit.Elman, activation="relu"),
 }
 KEY = jax.random.key(7)
+ONES = np.ones((2, 5, 32), np.float32)
+SHOW = {
+    "activation": "relu",
+    "input_dropout_rate": 0.5,
+    "kernel_init": lambda key, shape, dtype: jnp.eye(*shape),
+    "recurrent_kernel_init": jax.nn.initializers.zeros,
+}
+"""Options of an Elman layer whose outputs on `ONES` are its mask."""
 
 
 def normal(seed, *shape, dtype=np.float32):

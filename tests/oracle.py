@@ -108,3 +108,9 @@ def keep(key, rate, layer, ids, positions, units, kind=0x726E0001):
     """The mask `[B, T, units]` as docs/randomness.md defines it, for `ids [B]` and `positions [B, T]`."""
     rows = threefry(threefry(key, kind, 2 * layer), 0x726E0000, np.asarray(ids)[:, None, None])
     return threefry(rows, np.asarray(positions)[:, :, None], np.arange(units))[0] >= round(rate * 2**32)
+
+
+def draw(seed, step, site, count):
+    """The words of a stream's key, as docs/randomness.md defines them."""
+    root = threefry(divmod(seed, 2**32), 0x726E0100, step)
+    return [int(word) for word in threefry(named(root, site), 0x726E0101, count)]

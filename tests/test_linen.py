@@ -1,23 +1,15 @@
 import flax.linen as nn
 import flax.serialization
 import jax
-import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from helpers import KEY, assert_close, assert_equal, identity_params, normal
+from helpers import KEY, ONES, SHOW, assert_close, assert_equal, identity_params, normal
 
 import rnnkit
 from rnnkit import linen
 
-XS, ONES = normal(0, 2, 5, 3), np.ones((2, 5, 32), np.float32)
-SHOW = {
-    "activation": "relu",
-    "input_dropout_rate": 0.5,
-    "kernel_init": lambda key, shape, dtype: jnp.eye(*shape),
-    "recurrent_kernel_init": nn.initializers.zeros,
-}
-"""Options of an Elman layer whose outputs on `ONES` are its mask."""
+XS = normal(0, 2, 5, 3)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +68,7 @@ def test_each_call_draws_new_masks_and_the_stream_repeats_them():
     assert_equal(two_calls(0), (first, second))
 
 
-def test_the_layers_key_is_flaxs_key_with_the_module_path():
+def test_the_layers_key_is_the_documented_function_of_flaxs():
     class Parent(nn.Module):
         @nn.compact
         def __call__(self, take_key=False):
@@ -85,7 +77,7 @@ def test_the_layers_key_is_flaxs_key_with_the_module_path():
 
     variables = Parent().init(KEY)
     drawn = jax.random.key_data(Parent().apply(variables, True, rngs={"dropout": KEY}))
-    expected = oracle.keep(oracle.named(np.asarray(drawn), "encoder"), 0.5, 0, [0, 1], [range(5)] * 2, 32)
+    expected = oracle.keep(oracle.named(np.asarray(drawn), ""), 0.5, 0, [0, 1], [range(5)] * 2, 32)
     assert_equal(Parent().apply(variables, rngs={"dropout": KEY}), 2 * expected)
 
 
@@ -98,26 +90,110 @@ def test_dropout_needs_a_stream_or_deterministic():
     assert_equal(layer.clone(deterministic=True).apply(variables, ONES), ONES)
 
 
-def test_siblings_passed_to_an_nn_jit_module_differ_in_masks_and_weights():
-    class Pair(nn.Module):
-        first: nn.Module
-        second: nn.Module
+class Wrapper(nn.Module):
+    options: dict
 
-        def __call__(self, xs):
-            return self.first(xs), self.second(xs)
+    @nn.compact
+    def __call__(self, xs):
+        return linen.Elman(32, **self.options, name="rnn")(xs)
 
+
+class Pair(nn.Module):
+    first: nn.Module
+    second: nn.Module
+
+    def __call__(self, xs):
+        return self.first(xs), self.second(xs)
+
+
+SIBLINGS = {
+    "layers": lambda options: linen.Elman(32, **options),
+    "wrapped": Wrapper,
+    "wrapped in remat": lambda options: nn.remat(Wrapper)(options),
+    "wrapped in jit": lambda options: nn.jit(Wrapper)(options),
+}
+
+
+@pytest.mark.parametrize("sibling", SIBLINGS)
+@pytest.mark.parametrize(
+    "pair", [Pair, nn.jit(Pair), nn.remat(nn.jit(Pair))], ids=["plain", "jit", "remat of jit"]
+)
+def test_siblings_differ_in_masks_and_weights(sibling, pair):
     class Model(nn.Module):
         options: dict
 
         @nn.compact
         def __call__(self, xs):
-            return nn.jit(Pair)(linen.Elman(32, **self.options), linen.Elman(32, **self.options))(xs)
+            return pair(SIBLINGS[sibling](self.options), SIBLINGS[sibling](self.options))(xs)
 
     rngs = {"params": KEY, "dropout": KEY}
     first, second = Model(SHOW).init_with_output(rngs, ONES)[0]
     assert (first != second).any()
     first, second = Model({}).init_with_output(rngs, ONES)[0]
     assert (first != second).all()
+
+
+def test_masks_do_not_depend_on_which_instance_of_a_jitted_class_ran_first():
+    def masks(order):
+        block = nn.jit(Wrapper)
+
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, name):
+                return block(SHOW, name=name)(ONES)
+
+        weights = {"rnn": identity_params(rnnkit.Elman(32), 32)}
+        return {
+            name: Model().apply({"params": {name: weights}}, name, rngs={"dropout": KEY}) for name in order
+        }
+
+    expected = masks(["encoder", "decoder"])
+    assert (expected["encoder"] != expected["decoder"]).any()
+    assert_equal(masks(["decoder", "encoder"]), expected)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_steps_under_nn_scan_of_nn_jit_repeat_and_share_no_mask(split):
+    class Step(nn.Module):
+        @nn.compact
+        def __call__(self, carries, x, key):
+            results = [linen.Elman(32, **SHOW, name=name).step(carries[name], x, key=key) for name in "ab"]
+            return dict(zip("ab", (carry for carry, _ in results), strict=True)), [y for _, y in results]
+
+    rnn = rnnkit.Elman(32, **SHOW)
+    params, zeros = identity_params(rnn, 32), rnn.initialize_carry(2)
+    model = nn.scan(
+        nn.jit(Step),
+        variable_broadcast="params",
+        split_rngs={"dropout": split},
+        in_axes=(1, nn.broadcast),
+        out_axes=1,
+    )()
+
+    def run(key=None):
+        variables, carries = {"params": {"a": params, "b": params}}, {"a": zeros, "b": zeros}
+        return np.array(model.apply(variables, carries, ONES, key, rngs={"dropout": KEY})[1])
+
+    masks = run()
+    assert len(np.unique(masks.reshape(-1, 32), axis=0)) == 2 * 2 * 5
+    assert_equal([run(), run()], [masks, masks])
+    carry, looped = zeros, []
+    for t in range(5):
+        carry, y = rnn.step(params, carry, ONES[:, t], key=KEY)
+        looped.append(y)
+    assert_equal(run(KEY)[0], np.stack(looped, axis=1))
+
+
+def test_a_stream_feeds_a_whole_model():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, xs):
+            return nn.Dropout(0.5, deterministic=False)(xs), linen.Elman(32, **SHOW)(xs)
+
+    variables = Model().init(rnnkit.rng.Stream(0).rngs("params", "dropout"), ONES)
+    run = jax.jit(lambda step: Model().apply(variables, ONES, rngs=rnnkit.rng.Stream(3, step).rngs()))
+    assert_equal(run(5), Model().apply(variables, ONES, rngs={"dropout": rnnkit.rng.replay(3, 5, "dropout")}))
+    assert all((now != later).any() for now, later in zip(run(5), run(6), strict=True))
 
 
 @pytest.mark.parametrize("earlier", ["eval", "eval without the stream", "eval_shape"])
@@ -170,6 +246,17 @@ def test_initial_weights_do_not_depend_on_dropout():
     expected = linen.GRU(4).init(KEY, XS)
     assert_equal(linen.GRU(4, input_dropout_rate=0.5).init(KEY, XS), expected)
     assert_equal(linen.GRU(4).init({"params": KEY, "dropout": KEY}, XS), expected)
+
+
+def test_return_carry_as_a_field_passes_through_remat():
+    layer = nn.remat(linen.GRU)(4, return_carry=True)
+    result, variables = layer.init_with_output(KEY, XS)
+    assert_close(result, rnnkit.GRU(4).apply(variables["params"], XS))
+
+
+def test_variables_of_a_deeper_layer_are_refused():
+    with pytest.raises(ValueError, match="num_layers=1"):
+        linen.GRU(4).apply(linen.GRU(4, num_layers=2).init(KEY, XS), XS)
 
 
 def test_bad_options_fail_at_construction():

@@ -104,14 +104,32 @@ def dots(jaxpr):
 @pytest.mark.parametrize("cell", LAYERS)
 def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell):
     rnn = LAYERS[cell](4, dtype=half, precision="highest")
-    traced = jax.make_jaxpr(jax.grad(lambda *a: score(rnn.apply(*a)), (0, 1)))(
-        random_params(rnn, 3), normal(0, 2, 5, 3)
-    )
-    found = list(dots(traced.jaxpr))
-    assert len(found) >= 6
-    for dot in found:
-        assert [v.aval.dtype for v in (*dot.invars, *dot.outvars)] == [half, half, np.float32]
-        assert dot.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+    args = random_params(rnn, 3), normal(0, 2, 5, 3)
+    forward = list(dots(jax.make_jaxpr(rnn.apply)(*args).jaxpr))
+    _, pull = jax.vjp(lambda *args: score(rnn.apply(*args)), *args)
+    backward = list(dots(jax.make_jaxpr(pull)(np.float32(1)).jaxpr))
+    assert (len(forward) >= 2, len(backward) >= 4) == (True, True)
+    for found, operand in [(forward, half), (backward, np.float32 if half == jnp.float16 else half)]:
+        for dot in found:
+            assert [v.aval.dtype for v in (*dot.invars, *dot.outvars)] == [operand, operand, np.float32]
+            assert dot.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e6])
+def test_float16_gradients_need_no_loss_scaling_inside_the_layer(scale, implementation):
+    def gradients(dtype):
+        rnn = rnnkit.LSTM(8, dtype=dtype, implementation=implementation)
+        return jax.grad(lambda p: scale * rnn.apply(p, normal(0, 4, 20, 5))[0].h.sum())(random_params(rnn, 5))
+
+    assert_close(gradients(jnp.float16), gradients(None), 4e-3)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_carry_like_float64_inputs_fits_a_scan():
+    rnn = rnnkit.GRU(4)
+    params, xs = random_params(rnn, 3), normal(0, 5, 2, 3, dtype=np.float64)
+    stepped = jax.lax.scan(lambda c, x: rnn.step(params, c, x), rnn.initialize_carry(2, like=xs[0]), xs)
+    assert_close(stepped, rnn.apply(params, xs, time_major=True), 1e-13)
 
 
 @pytest.mark.usefixtures("x64")

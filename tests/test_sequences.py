@@ -76,6 +76,8 @@ def test_narrow_lengths_do_not_overflow():
     rnn = rnnkit.GRU(2)
     carry, _ = rnn.apply(random_params(rnn, 1), normal(0, 1, 300, 1), seq_lengths=np.array([200], np.uint8))
     assert carry.position.tolist() == [200]
+    run = jax.jit(lambda lengths: rnn.apply(random_params(rnn, 1), normal(0, 1, 3, 1), seq_lengths=lengths))
+    assert run(np.array([2**32 - 1], np.uint32))[0].position.tolist() == [3]
 
 
 @pytest.mark.parametrize("batch_shape", [(2, 2), (2, 5)])

@@ -109,3 +109,47 @@ def test_pmap_needs_ids_and_then_equals_one_device():
     assert_close(
         np.reshape(jax.pmap(run)(XS.reshape(4, 2, 40, 3), IDS.reshape(4, 2)), (8, 40, 4)), run(XS, None)
     )
+
+
+def test_pmap_refuses_constant_ids_with_a_constant_key():
+    rnn = rnnkit.GRU(4, input_dropout_rate=0.5)
+    params = random_params(rnn, 3)
+    with pytest.raises(ValueError, match="neither"):
+        jax.pmap(lambda xs: rnn.apply(params, xs, key=KEY, example_ids=[0, 1]))(XS.reshape(4, 2, 40, 3))
+
+
+@pytest.mark.parametrize("how", ["shard_map", "shard_map on two axes", "explicit", "explicit, from h"])
+def test_a_scan_of_steps_from_initialize_carry(how):
+    rnn = rnnkit.LSTM(4)
+    params = random_params(rnn, 3)
+
+    def run(xs):
+        keywords = {"shard_map": {}, "explicit, from h": {"h": jax.numpy.tile(0 * xs[None, :, 0, :1], 4)}}
+        start = rnn.initialize_carry(len(xs), **keywords.get(how, {"like": xs}))
+        carry, ys = jax.lax.scan(lambda carry, x: rnn.step(params, carry, x), start, xs.swapaxes(0, 1))
+        return carry, ys.swapaxes(0, 1)
+
+    mesh = jax.make_mesh((2, 2), ("data", "model")) if "two" in how else make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        function = jax.shard_map(run, in_specs=ROWS, out_specs=ROWS) if "shard_map" in how else run
+        actual = jax.jit(function)(jax.device_put(XS, ROWS))
+    assert_close(actual, rnn.apply(params, XS))
+
+
+def test_gradients_by_example_and_through_a_partly_manual_mesh():
+    rnn = rnnkit.GRU(4)
+    params = jax.tree.map(jax.numpy.asarray, random_params(rnn, 3))
+
+    def outputs(params, xs):
+        return rnn.apply(params, xs)[1]
+
+    def gradient(function):
+        return jax.grad(lambda *args: (function(*args) ** 2).sum())
+
+    by_example = jax.jit(jax.vmap(gradient(outputs), (None, 0)))
+    expected = by_example(params, XS), gradient(outputs)(params, XS)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        xs = jax.device_put(XS, ROWS)
+        mapped = jax.shard_map(outputs, in_specs=(P(), ROWS), out_specs=ROWS, axis_names={"data"})
+        actual = by_example(params, xs), jax.jit(gradient(mapped))(jax.device_put(params, P()), xs)
+    assert_close(actual, expected)

@@ -18,6 +18,7 @@ import rnnkit
 def test_layers_are_frozen_hashable_shorthands():
     rnn = rnnkit.GRU(4, reset_after=False, dtype="bfloat16")
     assert {rnn} == {rnnkit.RNN(rnnkit.GRUCell(4, reset_after=False), dtype=jnp.bfloat16)}
+    assert pickle.loads(pickle.dumps(rnn)) == rnn
     assert rnn != rnnkit.GRU(4, dtype="bfloat16")
     with pytest.raises(AttributeError):
         rnn.num_layers = 2
@@ -75,7 +76,8 @@ def test_a_carry_can_be_donated_step_after_step():
 
 
 ROOMS = [
-    ["shapes", "precision", "sharding"],
+    ["shapes", "precision", "sharding", "callers"],
+    ["steps"],
     ["rng"],
     ["cells"],
     ["backends", "carry", "parameters"],

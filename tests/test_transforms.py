@@ -187,6 +187,25 @@ def test_the_traced_program_does_not_grow_with_time(implementation):
     assert size(8000) <= 1.05 * size(8)
 
 
+def largest_sum_in_a_loop(jaxpr, in_loop=False):
+    sizes = [e.outvars[0].aval.size for e in jaxpr.eqns if in_loop and e.primitive.name == "add_any"]
+    for e in jaxpr.eqns:
+        inside = in_loop or e.primitive.name == "scan"
+        sizes += [largest_sum_in_a_loop(inner, inside) for inner in jaxprs_in_params(e.params)]
+    return max(sizes, default=0)
+
+
+def test_second_derivatives_add_up_no_whole_sequence_inside_a_loop():
+    """That would take time quadratic in T."""
+    rnn = rnnkit.LSTM(4)
+    penalty = grad(lambda *args: square_norm(grad(lambda *args: score(rnn.apply(*args)))(*args)))
+    assert (
+        0
+        < largest_sum_in_a_loop(jax.make_jaxpr(penalty)(random_params(rnn, 2), jnp.ones((2, 4096, 2))).jaxpr)
+        < 4096
+    )
+
+
 def test_a_repeated_call_without_jit_compiles_nothing(caplog):
     params, xs = jax.tree.map(jnp.asarray, (random_params(rnnkit.GRU(3), 2), XS))
 

@@ -22,8 +22,7 @@ class PlainOps:
         return tuple(jnp.split(self.matmul(rows, self.matrices[name]), gates, axis=-1))
 
     def sigmoid(self, x: Array) -> Array:
-        # On a CPU, XLA's tanh is faster than the exponential and division in its logistic.
-        return 0.5 * jnp.tanh(0.5 * x) + 0.5
+        return jax.nn.sigmoid(x)
 
     def tanh(self, x: Array) -> Array:
         return jnp.tanh(x)

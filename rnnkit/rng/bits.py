@@ -6,6 +6,7 @@ flag can change a result. Users' stored seeds depend on these definitions: they 
 
 import enum
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -26,6 +27,10 @@ class Tag(enum.IntEnum):
 
     EXAMPLE = 0x726E_0000
     STEP_DROPOUT = 0x726E_0001
+    STANDALONE_DROPOUT = 0x726E_0002
+    STEP = 0x726E_0100
+    DRAW = 0x726E_0101
+    ELEMENT = 0x726E_0102
 
 
 def check_key(name: str, key: Any) -> None:
@@ -58,19 +63,29 @@ def key_of(words: Words) -> Array:
     return jax.random.wrap_key_data(jnp.stack(words, axis=-1), impl="threefry2x32")
 
 
-def derive(key: Words, first: Array | int, second: Array | int) -> Words:
-    """The key at the address `(first, second)` below `key`. The arguments broadcast."""
-    operands = jnp.broadcast_arrays(*key, _uint32(first), _uint32(second))
+@jax.jit
+def _hash(*arguments: Array) -> Words:
+    operands = jnp.broadcast_arrays(*arguments)
     # The bare primitive wants operands that agree in their vmap axes and in how they vary over devices.
     zero = (operands[0] | operands[1] | operands[2] | operands[3]) & np.uint32(0)
     low, high = threefry2x32_p.bind(*(operand | zero for operand in operands))
     return low | zero, high | zero
 
 
-def derive_named(key: Words, name: str) -> Words:
-    """The key at a name below `key`. Its address is the first 64 bits of the name's SHA-256."""
+def derive(key: Words, first: Array | int, second: Array | int) -> Words:
+    """The key at the address `(first, second)` below `key`. The arguments broadcast."""
+    return _hash(*key, _uint32(first), _uint32(second))
+
+
+def address_of(name: str) -> tuple[Any, Any]:
+    """The address of a name: the first 64 bits of its SHA-256."""
     first, second = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
-    return derive(key, int(first), int(second))
+    return first, second
+
+
+def at_path(key: Array, path: Iterable[object]) -> Array:
+    """The key for the module at this path."""
+    return key_of(derive(words_of(key), *address_of("/".join(map(str, path)))))
 
 
 def word_at(key: Words, first: Array, second: Array) -> Array:
@@ -89,5 +104,5 @@ def word_at(key: Words, first: Array, second: Array) -> Array:
     return low
 
 
-def _uint32(value: Array | int) -> Array:
-    return jnp.asarray(np.uint32(value)) if isinstance(value, int) else value.astype(np.uint32)
+def _uint32(value: Array | int) -> Any:
+    return np.uint32(value) if isinstance(value, int) else value.astype(np.uint32)

@@ -1,43 +1,85 @@
 """Dropout whose every bit has an address: key, kind, layer, direction, example, position and unit."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rnnkit import shapes, sharding
-from rnnkit.rng import bits
+from rnnkit import shapes, sharding, steps
+from rnnkit.rng import auditing, bits
 
 
-def check_example_ids(example_ids: Any, batch_shape: shapes.Shape, *, needed: bool) -> Array | None:
-    """The ids as given, or None where row numbers will do. `needed` says that dropout is active."""
-    if example_ids is not None:
-        ids = shapes.integers("example_ids", example_ids, batch_shape, "one id for each row", 2**32 - 1)
-        return ids.astype(np.uint32)
-    if needed and not batch_shape:
+def check(key: Any, example_ids: Any, batch_shape: shapes.Shape, *, active: bool) -> Array | None:
+    """Checks the key and the ids of a call. Returns the ids, or None where row numbers will do."""
+    if key is not None:
+        bits.check_key("key", key)
+    elif active:
+        raise ValueError(
+            "a dropout rate is not zero: pass key= to train, or deterministic=True to turn it off"
+        )
+    ids = example_ids
+    if ids is not None:
+        ids = shapes.integers("example_ids", ids, batch_shape, "one id for each row", 2**32 - 1)
+    if not active:
+        return None
+    axes = sharding.manual_axes()
+    if ids is None and not batch_shape:
         raise ValueError(
             "dropout needs example_ids when the input has no batch axis, or every example would get the same "
             "mask. Pass this example's number; under vmap, map over jnp.arange(batch_size)."
         )
-    if needed and (axes := sharding.manual_axes()):
+    if ids is None and axes:
         raise ValueError(
             f"dropout needs example_ids under shard_map or pmap (here over {axes}), or every shard would get "
             "the same masks. Pass jnp.arange(batch_size) in, sharded like the input."
         )
-    return None
+    # Where JAX does not track what varies over devices, constants are still known not to.
+    constant = not any(isinstance(value, jax.core.Tracer) for value in (key, ids))
+    if constant and not all(map(sharding.tracks_varying, axes)):
+        raise _same_masks(f"the device axes {axes}", "shard")
+    return None if ids is None else ids.astype(np.uint32)
 
 
-def row_ids(key: Array, example_ids: Array | None, xs: Array, batch_shape: shapes.Shape) -> Array:
-    """The id of each row, by default its number. Refuses ids and a key that repeat where `xs` does not."""
-    if example_ids is None:
-        example_ids = lax.iota(np.uint32, math.prod(batch_shape)).reshape(batch_shape)
-    if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, example_ids):
+class Places(NamedTuple):
+    """The parts of an address that all the dropout in one call shares. Arrays have time and batch axes."""
+
+    key: bits.Words
+    ids: Array
+    """Of size 1 on the time axis."""
+    positions: Array
+    mask: Array | None
+
+
+def locate(
+    key: Array, ids: Array | None, start: Array, mask: Array | None, xs: Array, time_axis: int
+) -> Places:
+    """The place of each step of `xs`. Refuses ids and a key that repeat where `xs` does not."""
+    if ids is None:
+        batch_shape = shapes.without(xs.shape[:-1], time_axis)
+        ids = lax.iota(np.uint32, math.prod(batch_shape)).reshape(batch_shape)
+    if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, ids):
         raise _same_masks(f"the shard_map axes {sorted(axes)}", "shard")
     # An empty slice of booleans is mapped whenever xs is, costs nothing, and has no derivative.
-    return _refuse_unmapped(example_ids, key, xs[..., :0] == 0)
+    ids = jnp.expand_dims(_refuse_unmapped(ids, key, xs[..., :0] == 0), time_axis)
+    return Places(bits.words_of(key), ids, steps.positions(start, mask, xs.shape[:-1], time_axis), mask)
+
+
+def apply(
+    xs: Array, rate: float, places: Places, kind: bits.Tag, layer: int, audit_site: str | None
+) -> Array:
+    """Dropout that is new at each position. Both directions of a layer share it, as direction 0."""
+    if rate == 1:
+        return jnp.zeros_like(xs)
+    rows = bits.derive(bits.derive(places.key, kind, 2 * layer), bits.Tag.EXAMPLE, places.ids)
+    if audit_site is not None:
+        auditing.note_masks(audit_site, places.key, rows, places.ids, places.positions, places.mask, xs)
+    units = lax.broadcasted_iota(np.uint32, xs.shape, xs.ndim - 1)
+    words = bits.word_at((rows[0][..., None], rows[1][..., None]), places.positions[..., None], units)
+    keep = words >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+    return jnp.where(keep, xs * (1 / (1 - rate)), 0)
 
 
 @jax.custom_batching.custom_vmap
@@ -58,18 +100,3 @@ def _same_masks(where: str, verb: str) -> ValueError:
         f"the input varies along {where}, but neither example_ids nor key does, so different examples would "
         f"get the same dropout masks. Number the examples, and {verb} example_ids together with the input."
     )
-
-
-def step_dropout(xs: Array, rate: float, key: Array, layer: int, ids: Array, positions: Array) -> Array:
-    """Dropout on the input of a layer, new at each position, and shared by both directions.
-
-    `positions` has the shape of `xs` without its last axis, and `ids` broadcasts against it.
-    """
-    if rate == 1:
-        return jnp.zeros_like(xs)
-    site = bits.derive(bits.words_of(key), bits.Tag.STEP_DROPOUT, 2 * layer)
-    low, high = bits.derive(site, bits.Tag.EXAMPLE, ids)
-    units = lax.broadcasted_iota(np.uint32, xs.shape, xs.ndim - 1)
-    words = bits.word_at((low[..., None], high[..., None]), positions[..., None], units)
-    keep = words >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
-    return jnp.where(keep, xs * (1 / (1 - rate)), 0)

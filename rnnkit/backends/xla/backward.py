@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.xla import windows
-from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat
+from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat
 from rnnkit.cells import State
 
 
@@ -18,21 +18,22 @@ def backward(
     recurrence: Recurrence, operands: Operands, schedule: Schedule, tape: Tape, d_outputs: tuple[State, Array]
 ) -> Operands:
     """The cotangents of the operands, from those of the final state and of `h` at every step."""
-    matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs
+    matmul, time_axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
     backwards = not recurrence.reverse
     d_state, d_hs = d_outputs
-    kernel, matrices = matmul.round((operands.kernel, operands.matrices))
-    transposed = {name: matrix.T for name, matrix in matrices.items()}
-    if math.prod(d_state["h"].shape[:-1]) != 1:
-        # Left to itself XLA folds the transpose into the matmul, which then repacks the matrix at every
-        # step. A single row needs no packing, and so no copy.
-        transposed = lax.optimization_barrier(transposed)
+    kernel, matrices = matmul.round(recurrence.matmul.round((operands.kernel, operands.matrices)))
+    if math.prod(d_state["h"].shape[:-1]) == 1:
+        transposes = Transposes(matmul.transposed, matrices)
+    else:
+        # With several rows, a transposed matrix is repacked at every step, so it is copied once. The barrier
+        # keeps XLA from folding that copy back into the matmul.
+        transposes = Transposes(matmul, lax.optimization_barrier({name: m.T for name, m in matrices.items()}))
     constants = spread_over_rows(operands.vectors, operands.state), operands.reset_to
 
     def step_back(t: Array | int, d_state: State) -> tuple[State, Any, MatmulTerms]:
         d_state = d_state | {"h": d_state["h"] + windows.read(d_hs, t, time_axis)}
         entry, now = windows.read((tape, schedule), t)
-        return retreat(recurrence, transposed, constants, entry, now, d_state)
+        return retreat(recurrence, transposes, constants, entry, now, d_state)
 
     def run_window(length: int, start: Array, carry: Any) -> Any:
         def run_step(offset: Array, carry: Any) -> Any:
@@ -46,7 +47,7 @@ def backward(
         d_kernel = matmul.outer(windows.read_window(xs, start, length, time_axis), d_inputs)
         d_bias = None if operands.bias is None else _sum_rows(d_inputs)
         d_matrices = terms.d_matrices(matmul, windows.read_window(tape.state["h"], start, length))
-        d_xs = windows.write_window(d_xs, matmul(d_inputs, kernel.T), start, time_axis)
+        d_xs = windows.write_window(d_xs, matmul.transposed(d_inputs, kernel), start, time_axis)
         return _add(d_weights, (d_kernel, d_bias, d_matrices)), d_xs, d_state, d_constants, terms
 
     d_weights, d_constants = jax.tree.map(

@@ -36,8 +36,21 @@ def with_backward_pass(
     def plain_backward(operands: Any, constants: Any, d_outputs: Any) -> Any:
         return jax.vjp(lambda operands: plain(operands, constants), operands)[1](d_outputs)[0]
 
+    # The tuned loops index whole arrays, and JAX would transpose each such read into a pass over all of the
+    # array. So when a gradient is differentiated again, both passes take their derivatives from `plain`.
+    taped = jax.custom_jvp(lambda operands, constants: forward(operands, constants, taped=True))
+
+    @taped.defjvp
+    def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+        (operands, constants), (d_operands, _) = primals, tangents
+        # `pull` ignores the tape's tangent, but JAX may drop its rule under scan, so it has to be right.
+        results, (_, d_tape) = jax.jvp(
+            lambda o: forward(o, constants, taped=True), (operands,), (d_operands,)
+        )
+        return results, (push((operands, constants, None), d_operands), d_tape)
+
     def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-        outputs, tape = forward(*primals, taped=True)
+        outputs, tape = taped(*primals)
         lean_backward, tape = _without_unread_tape(backward, *primals, tape, outputs)
 
         @jax.custom_jvp
@@ -46,7 +59,6 @@ def with_backward_pass(
 
         @pull.defjvp
         def _(primals: Any, tangents: Any) -> Any:
-            # The tuned loops index the tape, and JAX would transpose each read into a pass over all of it.
             ((operands, constants, _), d_outputs), ((dd_operands, _, _), dd_outputs) = primals, tangents
             return jax.jvp(
                 lambda operands, d_outputs: plain_backward(operands, constants, d_outputs),

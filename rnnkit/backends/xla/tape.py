@@ -57,6 +57,13 @@ class MatmulTerms(NamedTuple):
         }
 
 
+class Transposes(NamedTuple):
+    """`multiply(rows, matrices[name])` is `rows` times the transpose of the cell's matrix of that name."""
+
+    multiply: Callable[[Array, Array], Array]
+    matrices: Weights
+
+
 class Recorder:
     """`Ops` for the forward step."""
 
@@ -72,7 +79,8 @@ class Recorder:
         return self.products[name]
 
     def sigmoid(self, x: Array) -> Array:
-        return self._keep(self._plain.sigmoid(x))
+        # On a CPU, XLA's tanh is faster than its logistic. The absolute error stays below 2e-7.
+        return self._keep(0.5 * jnp.tanh(0.5 * x) + 0.5)
 
     def tanh(self, x: Array) -> Array:
         return self._keep(self._plain.tanh(x))
@@ -87,7 +95,7 @@ class Recorder:
 
 def retreat(
     recurrence: Recurrence,
-    transposed: Weights,
+    transposes: Transposes,
     constants: tuple[Weights, State | None],
     entry: Tape,
     now: Schedule,
@@ -96,7 +104,7 @@ def retreat(
     """Pulls `d_updated` back through one step, to the state and to `constants = (vectors, reset_to)`."""
 
     def advance(state: State, inputs: Gates, products: dict[str, Gates], constants: Any) -> Any:
-        ops = _Replayer(recurrence.matmul, transposed, products, entry.activations)
+        ops = _Replayer(transposes, products, entry.activations)
         vectors, reset_to = constants
         updated = recurrence.advance(state, inputs, vectors, reset_to, now, ops)
         return updated, {name: None if rows is state["h"] else rows for name, rows in ops.rows.items()}
@@ -115,21 +123,19 @@ def retreat(
 class _Replayer:
     """`Ops` for the backward step: recorded values, with the derivatives of what made them."""
 
-    def __init__(
-        self, matmul: Matmul, transposed: Weights, products: dict[str, Gates], activations: list[Array]
-    ) -> None:
-        self._matmul, self._transposed = matmul, transposed
+    def __init__(self, transposes: Transposes, products: dict[str, Gates], activations: list[Array]) -> None:
+        self._transposes = transposes
         self._products, self._activations = products, iter(activations)
         self.rows: dict[str, Array] = {}
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
         self.rows[name] = rows
-        matmul = self._matmul
+        multiply, matrices = self._transposes
         return _replay(
-            lambda transposed, d: matmul(_join(d), transposed),
+            lambda matrix, d: multiply(_join(d), matrix),
             rows,
             self._products[name],
-            self._transposed[name],
+            matrices[name],
         )
 
     def sigmoid(self, x: Array) -> Array:

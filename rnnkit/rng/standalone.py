@@ -1,0 +1,85 @@
+"""Addressed dropout outside a layer, for embeddings and heads."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from rnnkit import shapes, sharding, steps
+from rnnkit.precision import accumulation_dtype
+from rnnkit.rng import auditing, bits, masks
+
+
+def dropout(
+    key: Array | None,
+    xs: ArrayLike,
+    rate: float,
+    *,
+    deterministic: bool = False,
+    example_ids: shapes.ArrayOrList | None = None,
+    start: shapes.ArrayOrList | None = None,
+    seq_lengths: shapes.ArrayOrList | None = None,
+    mask: shapes.ArrayOrList | None = None,
+    time_major: bool = False,
+) -> Array:
+    """Dropout whose bits depend on (key, example id, position, unit) alone, as a layer's do.
+
+    Args:
+        key: One JAX key. It may be None when nothing is dropped.
+        xs: Sequences `[*batch, T, F]`, or single steps `[*batch, F]`. The shape of `example_ids` says which;
+            without it, two axes are `[B, F]` and more are sequences.
+        rate: The probability of dropping a unit. The others are scaled by `1 / (1 - rate)`.
+        deterministic: Turns dropout off.
+        example_ids: `[*batch]`, which example each row is. By default the row's number.
+        start: `[*batch]`, or one number: the position of the first step. When running in chunks or step by
+            step, pass `carry.position` as it was before them.
+        seq_lengths: `[*batch]`. Steps from here on are padding, which comes out as 0.
+        mask: The axes of `xs` but its last, true at real steps. Other steps are padding and take no position.
+        time_major: T is the first axis of `xs` and `mask`.
+    """
+    shapes.check_rate("rate", rate)
+    shapes.check_flag("deterministic", deterministic)
+    shapes.check_flag("time_major", time_major)
+    inputs = shapes.features_last("xs", xs)
+    if not jnp.issubdtype(inputs.dtype, jnp.floating):
+        raise TypeError(f"xs must hold floats, got dtype {inputs.dtype}")
+    if example_ids is None:
+        has_time = inputs.ndim > 2 or (time_major and inputs.ndim == 2)
+    else:
+        has_time = shapes.real_array("example_ids", example_ids).ndim < inputs.ndim - 1
+    time_axis = (0 if time_major else inputs.ndim - 2) if has_time else None
+    batch_shape = inputs.shape[:-1] if time_axis is None else shapes.without(inputs.shape[:-1], time_axis)
+
+    active = bool(rate) and not deterministic
+    ids = masks.check(key, example_ids, batch_shape, active=active)
+    first = shapes.real_array("start", 0 if start is None else start)
+    first = shapes.integers("start", first, first.shape and batch_shape, "one for each row", 2**31 - 1)
+    if seq_lengths is not None and time_axis is None:
+        raise ValueError(f"seq_lengths needs sequences, but xs of shape {inputs.shape} has no time axis")
+    lengths = None if time_axis is None else shapes.lengths(seq_lengths, inputs, time_axis)
+    arrays = key, inputs, ids, first.astype(np.int32), lengths, shapes.step_flags("mask", mask, inputs)
+    return _run(float(rate) if active else 0.0, time_axis, auditing.current_site(), *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(rate: float, time_axis: int | None, site: str | None, key: Array, xs: Array, *rest: Any) -> Array:
+    def run(
+        key: Array, xs: Array, ids: Any, start: Array, lengths: Array | None, mask: Array | None
+    ) -> Array:
+        shape, axis = xs.shape, time_axis or 0
+        if time_axis is None:
+            xs, mask = jax.tree.map(lambda array: array[None], (xs, mask))
+        mask = steps.within_lengths(mask, lengths, xs.shape[:-1], axis)
+        ys = steps.zero_padding(xs, mask)
+        if rate:
+            places = masks.locate(key, ids, start, mask, xs, axis)
+            wide = ys.astype(accumulation_dtype(xs.dtype))
+            ys = masks.apply(wide, rate, places, bits.Tag.STANDALONE_DROPOUT, 0, site).astype(xs.dtype)
+        return ys.reshape(shape)
+
+    return sharding.compiler_sharded(run, (key, xs, *rest), lambda: PartitionSpec(*sharding.spec_of(xs)))
