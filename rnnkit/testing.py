@@ -1,0 +1,218 @@
+"""Assertions that a model gives one result however it is run. They need chex: install `rnnkit[testing]`.
+
+Each raises `AssertionError` with the leaf that differs and the way of running that changed it. Integers,
+booleans and keys must be equal. Floats may differ by rounding, except on a repeat: by `tolerance` times
+the leaf's largest magnitude, where the default is 1e-2 for 16 bits, 1e-5 for 32 and 1e-10 for 64.
+"""
+
+import unittest
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rnnkit import backends, shapes
+
+__all__ = [
+    "assert_repeatable",
+    "assert_same_across_devices",
+    "assert_same_across_implementations",
+    "assert_same_across_variants",
+    "assert_same_in_chunks",
+    "assert_same_in_microbatches",
+]
+
+_TOLERANCE_BY_BYTES = {2: 1e-2, 4: 1e-5, 8: 1e-10}
+
+
+def assert_repeatable(function: Callable[..., Any], *args: Any, repeats: int = 2) -> None:
+    """`function(*args)` gives exactly the same result each time."""
+    shapes.check_count("repeats", repeats)
+    expected = _to_host(function(*args))
+    for repeat in range(1, repeats + 1):
+        _compare(function(*args), expected, f"on repeat {repeat}", tolerance=0)
+
+
+def assert_same_across_variants(
+    function: Callable[..., Any], *args: Any, tolerance: float | None = None
+) -> None:
+    """`function(*args)` agrees across chex's variants: jitted or not, with arguments on the device or not.
+
+    Each variant runs twice, because a cache hit skips the Python body.
+    """
+    expected = _to_host(function(*args))
+
+    class Variants(chex.TestCase):
+        @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+        def test(self) -> None:
+            variant = self.variant(function)
+            for call in ("first", "second"):
+                _compare(
+                    variant(*args),
+                    expected,
+                    f"on the {call} call of variant {str(self.variant.type).lstrip('_')}",
+                    tolerance,
+                )
+
+    for name in unittest.defaultTestLoader.getTestCaseNames(Variants):
+        getattr(Variants(name), name)()
+
+
+def assert_same_in_chunks(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any,
+    *,
+    sizes: Sequence[int] | None = None,
+    time_axis: int = 1,
+    tolerance: float | None = None,
+) -> None:
+    """`function(carry, xs) -> (carry, ys)` agrees on a whole sequence and on its chunks in turn.
+
+    Every leaf of `xs` and `ys` has time on `time_axis`. By default, chunks are single steps, then halves.
+    """
+    names = "carry", "ys"
+    expected = _to_host(dict(zip(names, function(carry, xs), strict=True)))
+    for size, chunks in _cuts(xs, time_axis, sizes):
+        state, outputs = carry, []
+        for chunk in chunks:
+            state, ys = function(state, chunk)
+            outputs.append(ys)
+        actual = dict(zip(names, (state, _join(outputs, time_axis, expected["ys"])), strict=True))
+        _compare(actual, expected, f"in chunks of {size}", tolerance)
+
+
+def assert_same_in_microbatches(
+    function: Callable[[Any, jax.Array], Any],
+    batch: Any,
+    *,
+    sizes: Sequence[int] | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """`function(batch, example_ids)` agrees on a whole batch and on its parts.
+
+    Every leaf of `batch` and of the result has one row for each example. By default, parts are single
+    examples, then halves.
+    """
+    ids = jnp.arange(_extent(batch, 0))
+    expected = _to_host(function(batch, ids))
+    for size, parts in _cuts((batch, ids), 0, sizes):
+        actual = _join([function(*part) for part in parts], 0, expected)
+        _compare(actual, expected, f"in microbatches of {size}", tolerance)
+
+
+def assert_same_across_devices(
+    function: Callable[[Any, jax.Array], Any],
+    batch: Any,
+    *,
+    devices: Sequence[Any] | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """`function(batch, example_ids)` agrees on one device, under a sharded `jit`, and under `shard_map`.
+
+    Every leaf of `batch` and of the result has one row for each example. It tries each number of
+    `devices`, by default the local ones, that divides the batch.
+    """
+    devices, rows = list(devices or jax.local_devices()), _extent(batch, 0)
+    counts = [count for count in range(2, len(devices) + 1) if rows % count == 0]
+    if not counts:
+        raise ValueError(
+            f"a batch of {rows} cannot be split over 2 or more of {len(devices)} devices. On a CPU, call "
+            'jax.config.update("jax_num_cpu_devices", 4) before anything else, and use an even batch.'
+        )
+    args, spec = (batch, jnp.arange(rows)), PartitionSpec("examples")
+    expected = _to_host(function(*args))
+    for count in counts:
+        mesh = Mesh(np.array(devices[:count]), ("examples",))
+        sharded = jax.device_put(args, NamedSharding(mesh, spec))
+        # Without the check, a model's own scans need no pcast, and a repeated mask shows as a wrong leaf.
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        for name, run in (("a sharded jit", function), ("shard_map", mapped)):
+            _compare(jax.jit(run)(*sharded), expected, f"under {name} on {count} devices", tolerance)
+
+
+def assert_same_across_implementations(
+    function: Callable[[str | None], Any],
+    *,
+    implementations: Iterable[str | None] | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """`function(implementation)` agrees with `function("reference")`, by default for None and every other."""
+    expected = _to_host(function("reference"))
+    for name in implementations or (None, *(name for name in backends.BACKENDS if name != "reference")):
+        _compare(function(name), expected, f"with implementation={name!r}", tolerance)
+
+
+def _extent(tree: Any, axis: int) -> int:
+    sizes = {np.shape(leaf)[axis] if np.ndim(leaf) > axis else 0 for leaf in jax.tree.leaves(tree)}
+    if len(sizes) != 1 or min(sizes) < 2:
+        raise ValueError(
+            f"inputs must share a size of 2 or more on axis {axis}, got {jax.tree.map(np.shape, tree)}"
+        )
+    return sizes.pop()
+
+
+def _cuts(tree: Any, axis: int, sizes: Sequence[int] | None) -> Iterable[tuple[int, list[Any]]]:
+    """For each size, `tree` in consecutive parts of that size along `axis`."""
+    extent = _extent(tree, axis)
+
+    def part(start: int, stop: int) -> Any:
+        return jax.tree.map(
+            lambda leaf: jax.lax.slice_in_dim(leaf, start, min(stop, extent), axis=axis), tree
+        )
+
+    for size in sizes or sorted({1, (extent + 1) // 2}):
+        if not 1 <= size < extent:
+            raise ValueError(f"sizes must be from 1 to {extent - 1} to cut anything, got {size}")
+        yield size, [part(start, start + size) for start in range(0, extent, size)]
+
+
+def _join(parts: list[Any], axis: int, like: Any) -> Any:
+    if any(leaf.ndim <= axis for leaf in jax.tree.leaves(like)):
+        raise ValueError(
+            f"outputs need an axis {axis} to be joined on, got shapes {jax.tree.map(np.shape, like)}"
+        )
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *map(_to_host, parts))
+
+
+def _to_host(tree: Any) -> Any:
+    def copy(leaf: Any) -> np.ndarray:
+        leaf = jnp.asarray(leaf)  # Python and NumPy numbers get the types that jit would give them.
+        return np.array(
+            jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+        )
+
+    return jax.tree.map(copy, tree)
+
+
+def _compare(actual: Any, expected: Any, how: str, tolerance: float | None) -> None:
+    if not jax.tree.leaves(expected):
+        raise ValueError(f"the function must return arrays to compare, but returned {expected!r}")
+    actual = _to_host(actual)
+    chex.assert_trees_all_equal_structs(
+        actual, expected, custom_message=f"The result's structure differs {how}"
+    )
+    for (path, got), wanted in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        if problem := _difference(got, wanted, tolerance):
+            raise AssertionError(f"result{jax.tree_util.keystr(path)} differs {how}: {problem}")
+
+
+def _difference(got: np.ndarray, wanted: np.ndarray, tolerance: float | None) -> str | None:
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return f"it is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
+    agrees = got == wanted  # NaN agrees with nothing: a model that gives only NaN must not pass.
+    if jnp.issubdtype(wanted.dtype, jnp.floating):
+        relative = _TOLERANCE_BY_BYTES[max(2, wanted.itemsize)] if tolerance is None else tolerance
+        finite = np.isfinite(wanted)
+        target = np.where(finite, wanted, 0).astype(np.float64)
+        agrees |= finite & (
+            np.abs(got.astype(np.float64) - target) <= relative * np.abs(target).max(initial=0)
+        )
+    if agrees.all():
+        return None
+    first = tuple(np.argwhere(~agrees)[0].tolist())
+    return f"{np.sum(~agrees)} of {got.size} entries; at {first} it is {got[first]}, not {wanted[first]}"
