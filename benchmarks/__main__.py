@@ -9,16 +9,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import numpy as np
 
-from benchmarks import features, peers
+from benchmarks import features, peers, randomness
 from benchmarks.contestants import Shape
 
+FEW_SHAPES = "1000,1,32,64 256,16,32,32 128,32,128,128 35,20,650,650"
 SUITES = {
     "peers": (
         peers.table,
         "1000,1,32,64 200,1,256,256 256,4,32,32 100,4,128,512 128,8,128,128 256,16,32,32 35,20,650,650 "
         "128,32,128,128 128,32,256,256 128,64,64,64 100,64,256,256 64,64,512,512",
     ),
-    "features": (features.table, "1000,1,32,64 256,16,32,32 128,32,128,128 35,20,650,650"),
+    "features": (features.table, FEW_SHAPES),
+    "randomness": (randomness.table, FEW_SHAPES),
 }
 
 

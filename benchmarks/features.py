@@ -37,7 +37,6 @@ def _training(cell: str, shape: Shape) -> dict[str, Compiled]:
         "Linen": compile_work(module.apply, module.init(KEY, shape.data()), shape, True),
         "Lengths": functional({}, seq_lengths=rng.integers(shape.steps // 5, shape.steps + 1, shape.batch)),
         "Resets": functional({}, resets=rng.random((shape.batch, shape.steps)) < 0.05),
-        "Dropout": functional({"input_dropout_rate": 0.2}, key=KEY),
         "bfloat16": functional({"dtype": "bfloat16"}),
         "float16": functional({"dtype": "float16"}),
         '`"reference"`': functional({"implementation": "reference"}),

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("suite", ["peers", "features"])
+@pytest.mark.parametrize("suite", ["peers", "features", "randomness"])
 def test_a_suite_prints_a_table_with_a_row_for_each_cell(suite):
     command = [sys.executable, "-m", "benchmarks", suite, "--shapes", "5,2,3,4", "--rounds", "1"]
     output = subprocess.check_output(command, cwd=pathlib.Path(__file__).parents[1], text=True)
