@@ -1,0 +1,30 @@
+"""Every Python snippet in the README, the docs and the notebooks runs. A page's snippets share names."""
+
+import json
+import pathlib
+import re
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def snippets(path):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".md":
+        return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+
+
+PAGES = [
+    path for pattern in ("README.md", "docs/*.md", "notebooks/*.ipynb") for path in sorted(ROOT.glob(pattern))
+]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_the_snippets_run(page):
+    names = {"__name__": "page"}
+    for snippet in snippets(page):
+        if "from flax import nnx" in snippet:
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        exec(compile(snippet, str(page), "exec"), names)
