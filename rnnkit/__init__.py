@@ -4,13 +4,27 @@ import importlib
 from types import ModuleType
 
 from rnnkit import rng
+from rnnkit.backends import explain
 from rnnkit.carry import Carry
 from rnnkit.cells import ElmanCell, GRUCell, LSTMCell
+from rnnkit.compiler import compiler_options
 from rnnkit.layers import GRU, LSTM, RNN, Elman
 
 __version__ = "0.1.0"
 
-__all__ = ["GRU", "LSTM", "RNN", "Carry", "Elman", "ElmanCell", "GRUCell", "LSTMCell", "rng"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Carry",
+    "Elman",
+    "ElmanCell",
+    "GRUCell",
+    "LSTMCell",
+    "compiler_options",
+    "explain",
+    "rng",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -37,7 +37,8 @@ class RNN:
             Sums, gates and state are always float32 or wider.
         param_dtype: The type that `init` gives the parameters.
         precision: The matmul precision, as in `jax.lax.dot_general`.
-        implementation: `"xla"` or `"reference"`. None picks the fastest.
+        implementation: `"xla"`, `"cudnn"` or `"reference"` runs that path, or raises with the reason. None
+            picks the fastest verified one.
     """
 
     cell: Cell
@@ -247,13 +248,15 @@ class RNN:
         operand = enabled(common_dtype(call.xs, call.params) if self.dtype is None else self.dtype)
         states = jax.tree.leaves(call.initial_carry.states) if call.initial_carry else []
         accumulator = accumulation_dtype(operand, *(enabled(state.dtype) for state in states))
+        matmul = Matmul(operand, accumulator, self.precision)
+        problem = backends.Problem(self.cell, matmul, call.xs.shape, has_resets=call.resets is not None)
         rates = (self.input_dropout_rate, *[self.dropout_rate] * (self.num_layers - 1))
         return stack.Plan(
             cell=self.cell,
             directions=self._directions,
             rates=tuple(0.0 if call.key is None else float(rate) for rate in rates),
-            matmul=Matmul(operand, accumulator, self.precision),
-            implementation=self.implementation,
+            matmul=matmul,
+            implementation=backends.choose(self.implementation, problem),
             time_axis=time_axis,
             audit_site=auditing.current_site(),
         )

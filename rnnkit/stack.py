@@ -29,7 +29,7 @@ class Plan:
     rates: tuple[float, ...]
     """The dropout rate on the input of each layer."""
     matmul: Matmul
-    implementation: str | None
+    implementation: str
     time_axis: int
     audit_site: str | None
     """The caller's line, during an audit."""
@@ -117,6 +117,6 @@ def _run_direction(
     # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
     arrays = cast(operands, plan.matmul.accumulator), Schedule(mask, resets)
     recurrence = Recurrence(plan.cell, plan.matmul, reverse, plan.time_axis)
-    return backends.choose(plan.implementation)(
+    return backends.BACKENDS[plan.implementation].run(
         recurrence, *sharding.vary_over(arrays, sharding.varying_axes(arrays))
     )

@@ -5,6 +5,7 @@ booleans and keys must be equal. Floats may differ by rounding, except on a repe
 the leaf's largest magnitude, where the default is 1e-2 for 16 bits, 1e-5 for 32 and 1e-10 for 64.
 """
 
+import contextlib
 import unittest
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -141,10 +142,11 @@ def assert_same_across_implementations(
     implementations: Iterable[str | None] | None = None,
     tolerance: float | None = None,
 ) -> None:
-    """`function(implementation)` agrees with `function("reference")`, by default for None and every other."""
+    """`function(implementation)` agrees with `function("reference")`, by default on every path that runs."""
     expected = _to_host(function("reference"))
     for name in implementations or (None, *(name for name in backends.BACKENDS if name != "reference")):
-        _compare(function(name), expected, f"with implementation={name!r}", tolerance)
+        with contextlib.suppress(*(() if implementations else (backends.Refusal,))):
+            _compare(function(name), expected, f"with implementation={name!r}", tolerance)
 
 
 def _extent(tree: Any, axis: int) -> int:

@@ -1,64 +1,11 @@
 """Every path against the NumPy oracle: outputs, final states and all gradients."""
 
-import jax
 import numpy as np
-import oracle
 import pytest
-from helpers import LAYERS, assert_close, normal, parts, random_like, random_params, random_parts
+from conformance import compare
+from helpers import LAYERS, normal
 
-
-def compare(cell, rnn, xs, mask, resets, lengths, *, every_entry=False, tolerance=1e-5):
-    batch, steps, features = xs.shape
-    args = {
-        "params": random_params(rnn, features),
-        "xs": xs,
-        "state": random_parts(rnn, (batch,), 1),
-        "reset_to": random_parts(rnn, (batch,), 2),
-    }
-
-    def ours(args):
-        carry, ys = rnn.apply(
-            args["params"],
-            args["xs"],
-            initial_carry=rnn.initialize_carry((batch,), **args["state"]),
-            reset_to=rnn.initialize_carry((batch,), **args["reset_to"]),
-            mask=mask,
-            resets=resets,
-            seq_lengths=lengths,
-        )
-        return parts(carry), ys
-
-    within = np.arange(steps) < (np.full(batch, steps) if lengths is None else lengths)[:, None]
-    real = within if mask is None else within & mask
-    cuts = np.zeros_like(within) if resets is None else within & resets
-
-    def theirs(args):
-        return oracle.run(cell, **args, mask=real, resets=cuts, reverse=rnn.reverse)
-
-    @jax.jit
-    def with_gradients(args, weights):
-        result, pull = jax.vjp(ours, args)
-        return result, pull(weights)[0]
-
-    weights = random_like(jax.eval_shape(ours, args), 3)
-    result, gradients = with_gradients(args, weights)
-    leaves, tree = jax.tree.flatten(jax.tree.map(lambda a: a.astype(np.float64), args))
-    assert_close(result, theirs(tree.unflatten(leaves)), tolerance)
-
-    for index, (path, gradient) in enumerate(jax.tree.leaves_with_path(gradients)):
-
-        def loss(leaf, index=index):
-            outputs = theirs(tree.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]]))
-            return sum(jax.tree.leaves(jax.tree.map(lambda a, w: (a * w).sum(), outputs, weights))) + 0j
-
-        leaf, gradient = leaves[index], np.asarray(gradient, np.float64)
-        if every_entry:
-            slopes = [oracle.slope(loss, leaf, unit.reshape(leaf.shape)) for unit in np.eye(leaf.size)]
-            assert_close({str(path): gradient.ravel()}, {str(path): np.array(slopes)}, tolerance)
-        else:
-            direction = normal(index, *leaf.shape, dtype=np.float64)
-            error = abs((gradient * direction).sum() - oracle.slope(loss, leaf, direction))
-            assert error <= tolerance * np.linalg.norm(gradient), path
+from rnnkit.backends.xla import tuning
 
 
 @pytest.mark.parametrize("cell", LAYERS)
@@ -101,3 +48,19 @@ def test_sequences_of_several_windows(cell, steps):
 def test_float64(cell, implementation):
     rnn = LAYERS[cell](4, num_layers=2, param_dtype=np.float64, implementation=implementation)
     compare(cell, rnn, normal(0, 2, 6, 3, dtype=np.float64), None, None, np.array([6, 3]), tolerance=1e-12)
+
+
+@pytest.mark.parametrize("cell", LAYERS)
+def test_the_gpu_tuning_gives_the_same_results(cell, monkeypatch):
+    """On a CPU, with windows small enough that there are several, and a rest."""
+    monkeypatch.setattr(tuning, "CPU", tuning.GPU._replace(fewest_rows=30))
+    rng = np.random.default_rng(0)
+    mask, resets = rng.random((3, 43)) < 0.9, rng.random((3, 43)) < 0.1
+    compare(
+        cell,
+        LAYERS[cell](4, bidirectional=True, input_dropout_rate=0.1),
+        normal(0, 3, 43, 2),
+        mask,
+        resets,
+        None,
+    )

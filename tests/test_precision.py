@@ -5,6 +5,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from conformance import check_sums_are_wide
 from helpers import KEY, LAYERS, assert_close, normal, random_params, score
 
 import rnnkit
@@ -44,11 +45,7 @@ def test_half_parameters_initialise_and_their_carry_is_accepted_back(half, cell)
 
 @halves
 def test_operands_are_rounded_and_sums_are_not(half, implementation):
-    """4,099 is no bfloat16 or float16 number, and 1.0001 is 1 in both."""
-    rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half, implementation=implementation)
-    weights = {"kernel": np.full((4099, 1), 1.0001, "f"), "recurrent_kernel": np.zeros((1, 1), "f")}
-    carry, _ = rnn.apply({"layer_0": {"forward": weights}}, np.full((2, 4099), 1.0001, "f"))
-    assert carry.h.item() == 4099
+    check_sums_are_wide(half, implementation)
 
 
 @halves

@@ -77,13 +77,13 @@ def test_a_carry_can_be_donated_step_after_step():
 
 ROOMS = [
     ["shapes", "precision", "sharding", "callers"],
-    ["steps"],
+    ["steps", "compiler"],
     ["rng"],
     ["cells"],
     ["backends", "carry", "parameters"],
     ["stack", "serialization"],
     ["layers"],
-    ["linen", "nnx", "testing"],
+    ["linen", "nnx", "testing", "__main__"],
 ]
 
 

@@ -1,21 +1,16 @@
-"""Back ends run one layer in one direction. This module chooses among them."""
+"""Back ends run one layer in one direction. `choice` picks among them."""
 
-from collections.abc import Callable
+from rnnkit.backends.choice import BACKENDS, Choice, choose, explain
+from rnnkit.backends.problem import Operands, Problem, Recurrence, Refusal, Schedule
 
-from jax import Array
-
-from rnnkit.backends import reference, xla
-from rnnkit.backends.problem import Operands, Recurrence, Schedule
-from rnnkit.cells import State
-
-Backend = Callable[[Recurrence, Operands, Schedule], tuple[State, Array]]
-
-BACKENDS: dict[str, Backend] = {"reference": reference.run, "xla": xla.run}
-
-
-def choose(implementation: str | None) -> Backend:
-    """The named back end, or for None the fastest verified one."""
-    return BACKENDS[implementation or "xla"]
-
-
-__all__ = ["BACKENDS", "Operands", "Recurrence", "Schedule", "choose"]
+__all__ = [
+    "BACKENDS",
+    "Choice",
+    "Operands",
+    "Problem",
+    "Recurrence",
+    "Refusal",
+    "Schedule",
+    "choose",
+    "explain",
+]

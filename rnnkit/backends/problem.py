@@ -10,6 +10,27 @@ from rnnkit.cells import Cell, Gates, Ops, State, Weights
 from rnnkit.precision import Matmul
 
 
+class Refusal(ValueError):
+    """A back end that was asked for by name cannot run a call."""
+
+    def __init__(self, implementation: str, reason: str) -> None:
+        super().__init__(implementation, reason)
+
+    def __str__(self) -> str:
+        implementation, reason = self.args
+        return f"implementation={implementation!r} cannot run this call: {reason}. Use implementation=None."
+
+
+class Problem(NamedTuple):
+    """All that decides whether a back end can run a call."""
+
+    cell: Cell
+    matmul: Matmul
+    shape: tuple[int, ...]
+    """Of the input."""
+    has_resets: bool
+
+
 class Operands(NamedTuple):
     """The differentiable arguments, all in the accumulator's type."""
 

@@ -1,17 +1,20 @@
 """The tuned scan: only the recurrent matmul and the gates run at every step.
 
 `forward` and `backward` hold the two passes, which work through time in the pieces that `windows` cuts.
-`tape` derives a backward step from the cell's update, and `derivatives` hands the passes to JAX.
+`tape` derives a backward step from the cell's update, and `tuning` holds what depends on the device.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
-from jax import Array
+from jax import Array, lax
 
 from rnnkit.backends import reference
+from rnnkit.backends.derivatives import with_backward_pass
 from rnnkit.backends.problem import Operands, Recurrence, Schedule
+from rnnkit.backends.xla import tuning
 from rnnkit.backends.xla.backward import backward
-from rnnkit.backends.xla.derivatives import with_backward_pass
 from rnnkit.backends.xla.forward import forward
 from rnnkit.cells import State
 
@@ -23,9 +26,14 @@ def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple
     # A length that is symbolic, under jax.export, cannot be cut into windows. One step has no loop to tune.
     if not isinstance(steps, int) or steps < 2:
         return plain(operands, schedule)
-    tuned = with_backward_pass(
-        forward=functools.partial(forward, recurrence),
-        backward=functools.partial(backward, recurrence),
-        plain=plain,
-    )
-    return tuned(operands, schedule)
+
+    def tuned(one_pass: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        # Decided when the program is lowered. The tape is the same for every tuning.
+        def for_device(settings: tuning.Tuning) -> Callable[[], Any]:
+            return lambda: one_pass(recurrence, settings, *args, **options)
+
+        return lax.platform_dependent(cpu=for_device(tuning.CPU), default=for_device(tuning.GPU))
+
+    return with_backward_pass(
+        forward=functools.partial(tuned, forward), backward=functools.partial(tuned, backward), plain=plain
+    )(operands, schedule)

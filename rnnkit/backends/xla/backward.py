@@ -1,6 +1,5 @@
 """The backward pass: step back through a window, then form its weight and input gradients at once."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,18 +10,24 @@ from jax import Array, lax
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.xla import windows
 from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat
+from rnnkit.backends.xla.tuning import Tuning
 from rnnkit.cells import State
 
 
 def backward(
-    recurrence: Recurrence, operands: Operands, schedule: Schedule, tape: Tape, d_outputs: tuple[State, Array]
+    recurrence: Recurrence,
+    tuning: Tuning,
+    operands: Operands,
+    schedule: Schedule,
+    tape: Tape,
+    d_outputs: tuple[State, Array],
 ) -> Operands:
     """The cotangents of the operands, from those of the final state and of `h` at every step."""
     matmul, time_axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
     backwards = not recurrence.reverse
     d_state, d_hs = d_outputs
     kernel, matrices = matmul.round(recurrence.matmul.round((operands.kernel, operands.matrices)))
-    if math.prod(d_state["h"].shape[:-1]) == 1:
+    if not tuning.arranges_weights or math.prod(d_state["h"].shape[:-1]) == 1:
         transposes = Transposes(matmul.transposed, matrices)
     else:
         # With several rows, a transposed matrix is repacked at every step, so it is copied once. The barrier
@@ -37,12 +42,13 @@ def backward(
 
     def run_window(length: int, start: Array, carry: Any) -> Any:
         def run_step(offset: Array, carry: Any) -> Any:
-            d_state, d_constants, terms = carry
-            d_state, more, step_terms = step_back(start + offset, d_state)
-            return d_state, _add(d_constants, more), windows.write(terms, step_terms, offset)
+            d_state, more, terms = step_back(start + offset, carry[0])
+            return (d_state, _add(carry[1], more)), terms
 
-        (d_weights, d_xs, *stepwise) = carry
-        d_state, d_constants, terms = windows.loop(length, run_step, tuple(stepwise), backwards)
+        d_weights, d_xs, d_state, d_constants, terms = carry
+        (d_state, d_constants), terms = windows.step_through(
+            length, run_step, windows.write_window, ((d_state, d_constants), terms), backwards, tuning.unroll
+        )
         d_inputs = terms.d_inputs(kernel.shape[1])
         d_kernel = matmul.outer(windows.read_window(xs, start, length, time_axis), d_inputs)
         d_bias = None if operands.bias is None else _sum_rows(d_inputs)
@@ -55,10 +61,10 @@ def backward(
     )
     carry = d_weights, jnp.zeros_like(xs), d_state, d_constants
     *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
-    for run in windows.cut(recurrence, xs, backwards):
+    for run in windows.cut(recurrence, tuning, xs, backwards):
         # Carried from window to window, the buffers are allocated once and never cleared.
         terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
-        carry = run.loop(functools.partial(run_window, run.length), (*carry, terms), backwards)[:-1]
+        carry = run.loop(run_window, (*carry, terms), backwards)[:-1]
     (d_kernel, d_bias, d_matrices), d_xs, d_state, (d_vectors, d_reset_to) = carry
     return Operands(
         d_kernel, d_bias, d_matrices, jax.tree.map(_sum_rows, d_vectors), d_state, d_reset_to, d_xs

@@ -1,6 +1,5 @@
 """The forward pass: project a window of inputs at once, then step through it."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,11 +9,12 @@ from jax import Array, lax
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.xla import windows
 from rnnkit.backends.xla.tape import Recorder, Tape
+from rnnkit.backends.xla.tuning import Tuning
 from rnnkit.cells import Gates, State
 
 
 def forward(
-    recurrence: Recurrence, operands: Operands, schedule: Schedule, *, taped: bool
+    recurrence: Recurrence, tuning: Tuning, operands: Operands, schedule: Schedule, *, taped: bool
 ) -> tuple[tuple[State, Array], Tape | None]:
     """The final state, `h` after every step, and on request the time-major tape for the backward pass."""
     matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs
@@ -23,7 +23,7 @@ def forward(
     # With no tape to write, XLA fuses all gates into one loop, which is half as fast if they are slices of
     # one array. Projecting gate by gate cures that for a copy of the kernel, which short inputs do not repay.
     rows = math.prod(xs.shape[:-1])
-    by_gate = not taped and (not isinstance(rows, int) or rows > len(kernel))
+    by_gate = tuning.arranges_weights and not taped and (not isinstance(rows, int) or rows > len(kernel))
     kernels = recurrence.split_gates(kernel) if by_gate else (kernel,)
     unit_axes = [axis for axis, size in enumerate(operands.state["h"].shape[:-1]) if size == 1]
 
@@ -44,25 +44,25 @@ def forward(
             lax.squeeze(windows.read_window(xs, start, length, time_axis), [1 + a for a in unit_axes])
         )
 
-        def run_step(offset: Array, carry: Any) -> Any:
-            (state, hs, tape), t = carry, start + offset
+        def run_step(offset: Array, state: State) -> tuple[State, Any]:
             inputs = tuple(lax.expand_dims(part, unit_axes) for part in windows.read(projected, offset))
-            state, entry = advance(state, inputs, windows.read(schedule, t))
-            return state, windows.write(hs, state["h"], t, time_axis), windows.write(tape, entry, t)
+            state, entry = advance(state, inputs, windows.read(schedule, start + offset))
+            return state, (state["h"], entry)
 
-        return windows.loop(length, run_step, carry, recurrence.reverse)
+        def keep(buffers: Any, results: Any, offset: Array) -> Any:
+            hs = windows.write_window(buffers[0], results[0], start + offset, time_axis)
+            return hs, windows.write_window(buffers[1], results[1], start + offset)
+
+        return windows.step_through(length, run_step, keep, carry, recurrence.reverse, tuning.unroll)
 
     def first_entry() -> Tape | None:
         return advance(operands.state, project(windows.read(xs, 0, time_axis)), windows.read(schedule, 0))[1]
 
     steps, h = xs.shape[time_axis], operands.state["h"]
     hs = windows.allocate(h, steps, after=h, axis=time_axis)
-    carry = (
-        operands.state,
-        hs,
-        windows.allocate(jax.eval_shape(first_entry), steps, after=h) if taped else None,
-    )
-    for run in windows.cut(recurrence, xs, recurrence.reverse):
-        carry = run.loop(functools.partial(run_window, run.length), carry, recurrence.reverse)
-    state, hs, tape = carry
+    tape = windows.allocate(jax.eval_shape(first_entry), steps, after=h) if taped else None
+    carry = operands.state, (hs, tape)
+    for run in windows.cut(recurrence, tuning, xs, recurrence.reverse):
+        carry = run.loop(run_window, carry, recurrence.reverse)
+    state, (hs, tape) = carry
     return (state, hs), tape

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends.problem import Recurrence
+from rnnkit.backends.xla.tuning import Tuning
 
 T = TypeVar("T")
 
-# A window of `steps` gives matmuls of `steps * batch size` rows.
-_FEWEST_ROWS = 128  # With fewer, adding up the weight gradients costs a fair part of computing them.
-_MOST_ROWS = 1024  # With more, matmuls get no faster and the buffers leave the cache.
-_FEWEST_WINDOWS = 4
 _WINDOWS = 8  # With this many, a window's buffers are small beside the tape.
+_FEWEST_WINDOWS = 4
 
 
 class Run(NamedTuple):
@@ -26,19 +24,25 @@ class Run(NamedTuple):
     windows: int
     length: int
 
-    def loop(self, body: Callable[[Array, T], T], carry: T, reverse: bool) -> T:
-        """Calls `body(first step of the window, carry)` for each window."""
-        return loop(self.windows, lambda i, carry: body(self.first + i * self.length, carry), carry, reverse)
+    def loop(self, body: Callable[[int, Array, T], T], carry: T, reverse: bool) -> T:
+        """Calls `body(length, first step, carry)` for each window, upwards or downwards."""
+
+        def iterate(state: tuple[Array, T], _: None) -> tuple[tuple[Array, T], None]:
+            done, carry = state
+            index = self.windows - 1 - done if reverse else done
+            return (done + 1, body(self.length, self.first + index * self.length, carry)), None
+
+        return lax.scan(iterate, (jnp.int32(0), carry), length=self.windows)[0][1]
 
 
-def cut(recurrence: Recurrence, xs: Array, reverse: bool) -> list[Run]:
+def cut(recurrence: Recurrence, tuning: Tuning, xs: Array, reverse: bool) -> list[Run]:
     """The windows that cover `xs`, in the order to run them: equal ones, and perhaps a shorter rest."""
     steps, rows = xs.shape[recurrence.time_axis], math.prod(xs.shape[:-1])
     if not isinstance(rows, int):  # A symbolic batch size, under jax.export.
         return [Run(0, 1, steps)]
     # Several windows need a second copy of the weight gradients, which few or short ones do not pay for.
-    fewest = max(_FEWEST_ROWS, recurrence.cell.features)
-    count = min(steps, round(rows / max(fewest, min(rows / _WINDOWS, _MOST_ROWS))))
+    fewest = max(tuning.fewest_rows, recurrence.cell.features)
+    count = min(steps, round(rows / max(fewest, min(rows / _WINDOWS, tuning.most_rows))))
     if count < _FEWEST_WINDOWS:
         return [Run(0, 1, steps)]
     # A rest compiles the loops a second time, so look for an even cut nearby.
@@ -48,20 +52,44 @@ def cut(recurrence: Recurrence, xs: Array, reverse: bool) -> list[Run]:
     ):
         if steps % near == 0:
             return [Run(0, near, steps // near)]
-    length = math.ceil(steps / count)
+    return _runs_of(math.ceil(steps / count), steps, reverse)
+
+
+def _runs_of(length: int, steps: int, reverse: bool) -> list[Run]:
     count, rest = divmod(steps, length)
-    runs = [Run(0, count, length), *([Run(steps - rest, 1, rest)] if rest else [])]
+    runs = [run for run in (Run(0, count, length), Run(steps - rest, 1, rest)) if run.windows and run.length]
     return runs[::-1] if reverse else runs
 
 
-def loop(count: int, body: Callable[[Array, T], T], carry: T, reverse: bool) -> T:
-    """Calls `body(index, carry)` for each index below `count`, upwards or downwards."""
+def step_through(
+    length: int,
+    step: Callable[[Array, T], tuple[T, Any]],
+    keep: Callable[[Any, Any, Array], Any],
+    state: tuple[T, Any],
+    reverse: bool,
+    unroll: int,
+) -> tuple[T, Any]:
+    """Runs a window's steps on `state = (carry, buffers)`.
 
-    def step(state: tuple[Array, T], _: None) -> tuple[tuple[Array, T], None]:
-        index, carry = state
-        return (index + 1, body(count - 1 - index if reverse else index, carry)), None
+    `step(offset, carry)` gives `(carry, results)`. `keep(buffers, results, offset)` stores the stacked
+    results of `unroll` steps, so a GPU launches one write for all of them.
+    """
 
-    return lax.scan(step, (jnp.int32(0), carry), length=count)[0][1]
+    def block(size: int, first: Array, state: tuple[T, Any]) -> tuple[T, Any]:
+        carry, buffers = state
+        if size == 1:
+            carry, results = step(first, carry)
+            results = jax.tree.map(lambda result: result[None], results)
+        else:
+            offsets = jnp.arange(size, dtype=jnp.int32)
+            carry, results = lax.scan(
+                lambda c, i: step(first + i, c), carry, offsets, reverse=reverse, unroll=True
+            )
+        return carry, keep(buffers, results, first)
+
+    for run in _runs_of(unroll, length, reverse):
+        state = run.loop(block, state, reverse)
+    return state
 
 
 def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
@@ -86,18 +114,17 @@ def read(buffers: Any, step: Array | int, axis: int = 0) -> Any:
     )
 
 
-def write(buffers: Any, values: Any, step: Array, axis: int = 0) -> Any:
-    """Sets one step of each array, in place once compiled."""
-    return jax.tree.map(lambda buffer, value: write_window(buffer, value[None], step, axis), buffers, values)
-
-
 def read_window(buffer: Array, start: Array, length: int, axis: int = 0) -> Array:
     """`length` steps from `start`, time-major."""
     window = lax.dynamic_slice_in_dim(buffer, start, length, axis, allow_negative_indices=False)
     return jnp.moveaxis(window, axis, 0)
 
 
-def write_window(buffer: Array, window: Array, start: Array, axis: int) -> Array:
-    """The inverse of `read_window`."""
-    window = jnp.moveaxis(window, 0, axis)
-    return lax.dynamic_update_slice_in_dim(buffer, window, start, axis, allow_negative_indices=False)
+def write_window(buffers: Any, windows: Any, start: Array, axis: int = 0) -> Any:
+    """The inverse of `read_window`, for each array of a pytree. In place once compiled."""
+
+    def write(buffer: Array, window: Array) -> Array:
+        window = jnp.moveaxis(window, 0, axis)
+        return lax.dynamic_update_slice_in_dim(buffer, window, start, axis, allow_negative_indices=False)
+
+    return jax.tree.map(write, buffers, windows)

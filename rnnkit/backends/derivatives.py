@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from rnnkit.backends.xla.linear import linear_call
+from rnnkit.backends.linear import linear_call
 
 
 def with_backward_pass(

@@ -1,0 +1,94 @@
+"""Which back end a call takes, and why the others were passed over."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from rnnkit.backends import cudnn, machine, reference, xla
+from rnnkit.backends.problem import Operands, Problem, Recurrence, Refusal, Schedule
+from rnnkit.cells import State
+
+
+class Backend(NamedTuple):
+    run: Callable[[Recurrence, Operands, Schedule], tuple[State, Array]]
+    """The final state, and `h` after each step. The layer zeroes `h` at masked steps."""
+    refusal: Callable[[Problem, machine.Machine], str | None] | None = None
+    """Why it cannot run a problem on a machine. None: it runs everything, everywhere."""
+    never_default: str | None = None
+    """Why it runs only when asked for by name."""
+
+
+BACKENDS = {  # In order of preference.
+    "cudnn": Backend(
+        cudnn.run,
+        cudnn.refusal,
+        "it has not been verified on hardware, and supports neither vmap, sharding nor second derivatives",
+    ),
+    "xla": Backend(xla.run),
+    "reference": Backend(reference.run, never_default="it is the slowest, and meant for checking the others"),
+}
+
+
+class Choice(NamedTuple):
+    """The path that one call takes."""
+
+    implementation: str
+    passed_over: dict[str, str]
+    """For each other path, why not."""
+
+    def __str__(self) -> str:
+        return "\n  ".join(
+            [self.implementation, *(f"not {name}: {why}" for name, why in self.passed_over.items())]
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class _Question:
+    """Each is a new cache key for `jit`, so that the calls inside a jitted function are traced again."""
+
+    choices: list[Choice] = dataclasses.field(default_factory=list)
+
+
+_question = jax.make_user_context(default_value=None)
+
+
+def choose(implementation: str | None, problem: Problem) -> str:
+    """The named back end, or for None the first that may run this problem by default."""
+    if implementation is None:
+        implementation = next(n for n, b in BACKENDS.items() if not (b.never_default or refusal(n, problem)))
+        otherwise = f"{implementation} is preferred"
+    elif reason := refusal(implementation, problem):
+        raise Refusal(implementation, reason)
+    else:
+        otherwise = None
+    if _question.value is not None:
+        reasons = {
+            name: refusal(name, problem)
+            or (otherwise and (backend.never_default or otherwise))
+            or f"the layer asks for {implementation}"
+            for name, backend in BACKENDS.items()
+            if name != implementation
+        }
+        _question.value.choices.append(Choice(implementation, reasons))
+    return implementation
+
+
+def refusal(name: str, problem: Problem) -> str | None:
+    """Why a back end cannot run this problem on the default device, or None."""
+    check = BACKENDS[name].refusal
+    return check(problem, machine.current()) if check else None
+
+
+def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
+    """The path that each layer takes in `function(*args, **kwargs)`, in the order traced. Nothing is run.
+
+    `function` may be a layer's `apply`, or a whole model. `args` may be `jax.ShapeDtypeStruct`s.
+    """
+    question = _Question()
+    with _question(question):
+        jax.eval_shape(functools.partial(function, **kwargs), *args)
+    return question.choices
