@@ -1,5 +1,6 @@
 """The benchmark runs at toy size. No test asserts a time."""
 
+import json
 import pathlib
 import subprocess
 import sys
@@ -14,3 +15,24 @@ def test_a_suite_prints_a_table_with_a_row_for_each_cell(suite):
     header, _, *rows = (line.split("|")[1:-1] for line in output.splitlines() if line.startswith("|"))
     assert [row[0].strip() for row in rows[:2]] == ["LSTM", "GRU"]
     assert all(len(row) == len(header) and float(row[3]) > 0 for row in rows)
+
+
+def hardware(tmp_path, *arguments):
+    command = [sys.executable, "-m", "benchmarks.hardware", "--out", tmp_path / "results", *arguments]
+    status = subprocess.run(command, cwd=pathlib.Path(__file__).parents[1]).returncode
+    return status, [json.loads(line) for line in (tmp_path / "results").read_text().splitlines()][1:]
+
+
+def test_the_hardware_command_checks_and_races_at_toy_sizes(tmp_path):
+    assert hardware(tmp_path, "--only", "xla gru bfloat16") == (
+        0,
+        [{"check": "xla gru bfloat16", "passed": True}],
+    )
+    status, (*_, training, forward) = hardware(tmp_path, "--only", "race GRU float32")
+    assert (status, training["pass"], forward["pass"]) == (0, "training", "forward")
+    assert training["ms"].keys() >= {"xla", "xla, capture_loops", "xla, cudnn_matmuls", "flax"}
+
+
+def test_the_hardware_command_reports_a_case_that_overruns(tmp_path):
+    status, results = hardware(tmp_path, "--only", "xla gru bfloat16", "--case-seconds", "0.1")
+    assert (status, results) == (1, [{"check": "xla gru bfloat16", "errors": "stopped after 0 seconds"}])

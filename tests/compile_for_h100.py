@@ -1,0 +1,118 @@
+"""Compiles the "xla" path for an H100 on a machine with no GPU. Nothing is run.
+
+It needs the `cross-compile` extra, so pytest collects it only by name:
+
+    python run.py test --extras test,cross-compile tests/compile_for_h100.py
+"""
+
+import os
+import pathlib
+import re
+
+import jax
+import nvidia.cu13
+import pytest
+from helpers import KEY, LAYERS, score
+from jax.experimental import topologies
+
+import rnnkit
+
+# The figures of an H100 SXM, in the text form of XLA's GpuTargetConfigProto.
+H100 = """
+device_description_str: "NVIDIA H100 80GB HBM3"
+platform_name: "CUDA"
+dnn_version_info { major: 9 minor: 19 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
+  compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.19.0"
+  clock_rate_ghz: 1.98
+  core_count: 132
+  fpus_per_core: 128
+  threads_per_warp: 32
+  threads_per_core_limit: 2048
+  threads_per_block_limit: 1024
+  thread_dim_limit_x: 1024
+  thread_dim_limit_y: 1024
+  thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  l2_cache_size: 52428800
+  device_memory_size: 85000000000
+  memory_bandwidth: 3350000000000
+}
+"""
+STEPS, UNROLL = 64, 8
+HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+@pytest.fixture(scope="module")
+def h100():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(pathlib.Path(nvidia.cu13.__path__[0], "bin")), prepend=os.pathsep)
+        yield topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
+
+
+def compiled(device, rnn, train, options=None):
+    def outputs(params, xs, lengths):
+        return rnn.apply(params, xs, seq_lengths=lengths, key=KEY)
+
+    args = jax.eval_shape(
+        lambda: (rnn.init(KEY, 128), jax.numpy.zeros((32, STEPS, 128)), jax.numpy.zeros(32, int))
+    )
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    function = jax.grad(lambda *args: score(outputs(*args)), (0, 1)) if train else outputs
+    return jax.jit(function).lower(*args).compile(options).as_text()
+
+
+def matmuls(program):
+    """`(operand types, result type)` of each dot, fused or not, and of each call to cuBLAS."""
+    types = dict(re.findall(r"(%[\w.-]+) = \(?(\w+)\[", program))
+    found = re.findall(
+        r"(%[\w.-]+) = .*? (?:dot\((.*?)\)|custom-call\((.*?)\), custom_call_target=\"__cublas)", program
+    )
+    return [
+        ({types[name] for name in re.findall(r"%[\w.-]+", dot + call)[:2]}, types[result])
+        for result, dot, call in found
+    ]
+
+
+def launches_in_each_loop(program):
+    bodies = [
+        re.search(rf"^{re.escape(name)} .*?^}}", program, re.DOTALL | re.MULTILINE)[0]
+        for name in re.findall(r"body=(%[\w.-]+)", program)
+    ]
+    return [len(re.findall(r" (?:fusion|custom-call|copy)\(", body)) for body in bodies]
+
+
+@pytest.mark.parametrize("train", [False, True], ids=["forward", "training"])
+@pytest.mark.parametrize("dtype", HLO_NAMES)
+@pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before", "tanh"])
+def test_matmuls_take_the_layers_dtype_and_accumulate_in_float32(h100, cell, dtype, train):
+    program = compiled(h100, LAYERS[cell](256, dtype=dtype), train)
+    found, products = matmuls(program), 2 if cell == "gru_before" else 1
+    assert {result for _, result in found} == {"f32"}
+    narrow = [operands for operands, _ in found if operands == {HLO_NAMES[dtype]}]
+    assert len(narrow) >= 1 + products * UNROLL
+    if not (train and dtype == "float16"):  # Its cotangents stay float32.
+        assert len(narrow) == len(found)
+    launches = launches_in_each_loop(program)
+    print(launches)
+    assert len(launches) == 1 + train
+    assert max(launches) / UNROLL <= 99 * products
+
+
+@pytest.mark.parametrize("option", ["deterministic", "capture_loops", "cudnn_matmuls"])
+def test_a_regularised_stack_compiles_with_each_option(h100, option):
+    rnn = rnnkit.LSTM(128, num_layers=2, dropout_rate=0.1, dtype="bfloat16")
+    program = compiled(h100, rnn, True, rnnkit.compiler_options(**{option: True}))
+    assert {result for _, result in matmuls(program)} == {"f32"}
