@@ -26,21 +26,23 @@ def digest(tree):
 
 def check(implementation, cell, dtype, width):
     numbers = {"float32": {"precision": "highest"}, "tf32": {}}.get(dtype, {"dtype": dtype})
+    # Stacking is the same code on every path, and doubles the compilation, which is quick only for cuDNN.
+    stacking = {"num_layers": 2, "dropout_rate": 0.2} if implementation == "cudnn" else {}
     rnn = LAYERS[cell](
         int(width),
-        num_layers=2,
         bidirectional=True,
-        dropout_rate=0.2,
+        input_dropout_rate=0.2,
         implementation=implementation,
+        **stacking,
         **numbers,
     )
-    lengths, mask = np.array([19, 0, 7, 12], np.int32), normal(1, 4, 19) < 1
-    resets = None if implementation == "cudnn" else normal(2, 4, 19) > 1.5
+    lengths, mask = np.array([17, 0, 7, 12], np.int32), normal(1, 4, 17) < 1
+    resets = None if implementation == "cudnn" else normal(2, 4, 17) > 1.5
     options = rnnkit.compiler_options(deterministic=True)
     again = compare(
         cell,
         rnn,
-        normal(0, 4, 19, 16),
+        normal(0, 4, 17, 16),
         mask,
         resets,
         lengths,

@@ -106,13 +106,15 @@ def test_matmuls_take_the_layers_dtype_and_accumulate_in_float32(h100, cell, dty
     if not (train and dtype == "float16"):  # Its cotangents stay float32.
         assert len(narrow) == len(found)
     launches = launches_in_each_loop(program)
-    print(launches)
     assert len(launches) == 1 + train
-    assert max(launches) / UNROLL <= 99 * products
+    assert max(launches) / UNROLL <= 1.5 + 2 * products
 
 
-@pytest.mark.parametrize("option", ["deterministic", "capture_loops", "cudnn_matmuls"])
-def test_a_regularised_stack_compiles_with_each_option(h100, option):
-    rnn = rnnkit.LSTM(128, num_layers=2, dropout_rate=0.1, dtype="bfloat16")
-    program = compiled(h100, rnn, True, rnnkit.compiler_options(**{option: True}))
+# deterministic=True makes XLA call cuBLAS, which cannot choose its kernels without a device.
+@pytest.mark.parametrize(
+    "option", [{"autotune": False}, {"capture_loops": True}, {"cudnn_matmuls": True}], ids=str
+)
+def test_training_with_dropout_compiles_with_each_option(h100, option):
+    rnn = rnnkit.GRU(128, input_dropout_rate=0.1, dtype="bfloat16")
+    program = compiled(h100, rnn, True, rnnkit.compiler_options(**option))
     assert {result for _, result in matmuls(program)} == {"f32"}
