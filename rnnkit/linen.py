@@ -13,7 +13,7 @@ import rnnkit.serialization  # noqa: F401
 from rnnkit import layers, parameters, shapes
 from rnnkit.carry import Carry
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
-from rnnkit.rng import bits
+from rnnkit.linen_keys import own_key
 
 __all__ = ["GRU", "LSTM", "RNN", "Elman"]
 
@@ -86,7 +86,7 @@ class _Layer(nn.Module, _Options):
     @nn.compact
     def _params(self, rnn: layers.RNN, in_features: int) -> parameters.Params:
         def draw(layout: Any, key: Array) -> Any:
-            return parameters.draw(layout, self._with_path(key), rnn.initializers, rnn.param_dtype)
+            return parameters.draw(layout, own_key(self, key, "params"), rnn.initializers, rnn.param_dtype)
 
         if self.has_variable("params", f"layer_{rnn.num_layers}"):
             raise ValueError(f"the variables hold more layers than num_layers={rnn.num_layers}")
@@ -107,28 +107,13 @@ class _Layer(nn.Module, _Options):
         # call draws once, used or not. As for nn.Dropout, `init` may fall back on the "params" stream.
         if self.has_rng("dropout") or (wanted and self.has_rng("params") and self.is_initializing()):
             drawn = self.make_rng("dropout")
-            key = self._with_path(drawn) if wanted else key
+            key = own_key(self, drawn, "dropout" if self.has_rng("dropout") else "params") if wanted else key
         elif wanted:
             raise ValueError(
                 f"{'/'.join(self.path) or type(self).__name__} has dropout: pass rngs={{'dropout': key}} to "
                 "apply or key= to the layer to train, or deterministic=True to turn dropout off"
             )
         return {"key": key, "deterministic": deterministic}
-
-    @nn.nowrap
-    def _with_path(self, key: Array) -> Array:
-        # Modules that are passed into nn.jit all get one key, so their paths must tell them apart. Anywhere
-        # else Flax's key already does, and a path would do harm: nn.jit shares one trace among like modules,
-        # so all would use the path of whichever happened to run first.
-        return bits.at_path(key, self.path if _passed_into_jit(self.path) else ())
-
-
-def _passed_into_jit(path: tuple[str, ...]) -> bool:
-    """Whether the module at `path` is running inside a jitted module that is not itself or its ancestor."""
-    running = [module.scope for module in nn.module._context.module_stack if module and module.scope]
-    # A lifted transform wraps its name around the last part of the debug path.
-    jitted = [scope.path for scope in running if "jit(" in "".join(scope.debug_path[-1:])]
-    return any(path[: len(prefix)] != prefix for prefix in jitted)
 
 
 class RNN(_Layer):

@@ -133,6 +133,25 @@ def test_siblings_differ_in_masks_and_weights(sibling, pair):
     assert (first != second).all()
 
 
+@pytest.mark.parametrize("sibling", ["layers", "wrapped", "wrapped in remat"])
+def test_layers_passed_into_two_blocks_that_share_a_trace(sibling):
+    def run(order, options):
+        pair = nn.jit(Pair)
+
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self):
+                blocks = {name: pair(*(SIBLINGS[sibling](options) for _ in "ab"), name=name) for name in "pq"}
+                return {name: blocks[name](ONES) for name in order}
+
+        return Model().init_with_output({"params": KEY, "dropout": KEY})[0]
+
+    for options in (SHOW, {}):  # The outputs show the masks, then the weights.
+        expected = run("pq", options)
+        assert len({ys.tobytes() for ys in jax.tree.leaves(expected)}) == 4
+        assert_equal(run("qp", options), expected)
+
+
 def test_masks_do_not_depend_on_which_instance_of_a_jitted_class_ran_first():
     def masks(order):
         block = nn.jit(Wrapper)

@@ -81,7 +81,7 @@ ROOMS = [
     ["rng"],
     ["cells"],
     ["backends", "carry", "parameters"],
-    ["stack", "serialization"],
+    ["stack", "serialization", "linen_keys"],
     ["layers"],
     ["linen", "nnx", "testing", "__main__"],
 ]
