@@ -32,9 +32,9 @@ SHAPES, TOY_SHAPES = ["256,32,128,128", "256,32,512,512"], ["9,2,4,8"]
 class Session:
     """Runs cases until a deadline, and records their results."""
 
-    def __init__(self, out: Path, seconds: float, case_seconds: float) -> None:
+    def __init__(self, out: Path, seconds: float, case_seconds: float, strict: bool) -> None:
         self._out, self._deadline, self._case_seconds = out, time.monotonic() + seconds, case_seconds
-        self.problems = 0
+        self._strict, self.problems = strict, 0
 
     def run(self, *arguments: str) -> tuple[str, str | None]:
         """What a Python process printed, and what went wrong, if anything."""
@@ -53,7 +53,8 @@ class Session:
         return done.stdout.decode(), error if done.returncode else None
 
     def record(self, result: dict[str, Any]) -> None:
-        self.problems += bool(result.get("errors"))
+        missing = "refused" in result or "torch" in result.get("absent", ())
+        self.problems += bool(result.get("errors") or (self._strict and missing))
         line = json.dumps(result)
         print(line, flush=True)
         with self._out.open("a", encoding="utf-8") as file:
@@ -83,17 +84,22 @@ def main() -> int:
     )
     parser.add_argument("--seconds", type=float, default=460, help="the limit for everything")
     parser.add_argument("--case-seconds", type=float, default=90, help="the limit for one process")
+    parser.add_argument(
+        "--require-gpu", action="store_true", help="fail if the GPU, a path or a peer is missing"
+    )
     options = parser.parse_args()
     checks = [case for case in CHECKS if options.only in " ".join(("check", *case))]
     races = [case for case in RACES if options.only in " ".join(("race", *case))]
     if not checks and not races:
         parser.error(f"no case has {options.only!r} in its name; names are like 'check xla gru float16'")
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    session = Session(options.out, options.seconds, options.case_seconds)
+    session = Session(options.out, options.seconds, options.case_seconds, options.require_gpu)
 
     report, error = session.run("-m", "rnnkit")
     session.record({"machine": report, "errors": error})
     toy = "platform='cuda'" not in report
+    if toy and options.require_gpu:
+        sys.exit("error: JAX found no NVIDIA GPU")
     # Checks spend their time compiling, so they share the device. Races have it to themselves.
     with concurrent.futures.ThreadPoolExecutor(min(9, os.cpu_count() or 1)) as pool:
         futures = [pool.submit(check, session, case, 8 if toy else 64) for case in checks]

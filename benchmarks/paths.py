@@ -8,6 +8,7 @@ import functools
 import json
 import statistics
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,7 @@ def builders(cell: str, dtype: str, shape: Shape, train: bool) -> dict[str, Call
     }
 
 
-def main(cell: str, dtype: str, *sizes: str) -> None:
+def main(caught: list[warnings.WarningMessage], cell: str, dtype: str, *sizes: str) -> None:
     cases = [(Shape(*map(int, text.split(","))), train) for text in sizes for train in (True, False)]
     # Compiling takes longer than racing, and runs in parallel. All of it ends before any race.
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -44,28 +45,34 @@ def main(cell: str, dtype: str, *sizes: str) -> None:
             for case in cases
         ]
     for (shape, train), futures in zip(cases, built, strict=True):
-        errors = {name: error for name, future in futures.items() if (error := future.exception())}
-        contestants = {
-            name: future.result()
-            for name, future in futures.items()
-            if name not in errors and future.result()
-        }
-        times = timing.race(contestants, ROUNDS)
+        contestants, errors = {}, {}
+        for name, future in futures.items():
+            try:
+                if run := future.result():
+                    run()
+                    contestants[name] = run
+            except Refusal:
+                pass
+            except Exception as error:  # One path's failure must not lose the others' results.
+                errors[name] = repr(error)[:300]
+        times = timing.race(contestants, ROUNDS) if contestants else {}
         fused = contestants.get("xla, cudnn_matmuls")
         result = {
             "shape": str(shape),
             "pass": "training" if train else "forward",
             "ms": {name: round(1e3 * statistics.median(samples), 3) for name, samples in times.items()},
             "time over xla's": {
-                name: round(timing.ratio(samples, times["xla"]), 2) for name, samples in times.items()
+                name: round(timing.ratio(times[name], times["xla"]), 2) for name in times if "xla" in times
             },
             "cudnn fusions": fused.text().count("__cudnn$fusion") if fused else None,
-            "errors": {
-                name: repr(error)[:300] for name, error in errors.items() if not isinstance(error, Refusal)
-            },
+            "absent": [name for name in futures if name not in contestants and name not in errors],
+            "warnings": sorted({str(warning.message)[:200] for warning in caught}),
+            "errors": errors,
         }
         print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    # PyTorch warns when it cannot keep its weights in cuDNN's form, which makes a race unfair.
+    with warnings.catch_warnings(record=True) as caught:
+        main(caught, *sys.argv[1:])
