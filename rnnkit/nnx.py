@@ -164,6 +164,8 @@ def reseed(model: Any, stream: Stream) -> None:
     Each tag, such as `"dropout"`, draws once at the site of that name. A module's key is that draw and the
     module's path, so adding or removing one module changes no other's masks.
     """
+    if isinstance(model, nnx.State):
+        raise TypeError("reseed needs the model, not its nnx.State: call it after nnx.merge")
     found = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)]
     drawn = {tag: stream.next(tag) for tag in sorted({node.tag for _, node in found})}
     for path, node in found:

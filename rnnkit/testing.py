@@ -129,11 +129,13 @@ def assert_same_across_devices(
     expected = _to_host(function(*args))
     for count in counts:
         mesh = Mesh(np.array(devices[:count]), ("examples",))
-        sharded = jax.device_put(args, NamedSharding(mesh, spec))
+        sharded = jax.device_put(jax.device_get(args), NamedSharding(mesh, spec))
         # Without the check, a model's own scans need no pcast, and a repeated mask shows as a wrong leaf.
         mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         for name, run in (("a sharded jit", function), ("shard_map", mapped)):
-            _compare(jax.jit(run)(*sharded), expected, f"under {name} on {count} devices", tolerance)
+            with jax.set_mesh(mesh):
+                actual = jax.jit(run)(*sharded)
+            _compare(actual, expected, f"under {name} on {count} devices", tolerance)
 
 
 def assert_same_across_implementations(
@@ -183,10 +185,8 @@ def _join(parts: list[Any], axis: int, like: Any) -> Any:
 
 def _to_host(tree: Any) -> Any:
     def copy(leaf: Any) -> np.ndarray:
-        leaf = jnp.asarray(leaf)  # Python and NumPy numbers get the types that jit would give them.
-        return np.array(
-            jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
-        )
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return np.array(jax.random.key_data(leaf) if is_key else leaf)
 
     return jax.tree.map(copy, tree)
 
@@ -204,16 +204,19 @@ def _compare(actual: Any, expected: Any, how: str, tolerance: float | None) -> N
 
 
 def _difference(got: np.ndarray, wanted: np.ndarray, tolerance: float | None) -> str | None:
+    if tolerance != 0:  # Python and NumPy numbers get the types that jit would give them.
+        got, wanted = (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) for array in (got, wanted))
     if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
         return f"it is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
     agrees = got == wanted  # NaN agrees with nothing: a model that gives only NaN must not pass.
-    if jnp.issubdtype(wanted.dtype, jnp.floating):
-        relative = _TOLERANCE_BY_BYTES[max(2, wanted.itemsize)] if tolerance is None else tolerance
+    if tolerance != 0 and jnp.issubdtype(wanted.dtype, jnp.inexact):
+        relative = tolerance or _TOLERANCE_BY_BYTES[max(2, jnp.finfo(wanted.dtype).bits // 8)]
         finite = np.isfinite(wanted)
-        target = np.where(finite, wanted, 0).astype(np.float64)
-        agrees |= finite & (
-            np.abs(got.astype(np.float64) - target) <= relative * np.abs(target).max(initial=0)
-        )
+        target = np.where(finite, wanted, 0).astype(np.complex128)
+        sizes = np.abs(target)
+        # A mask value such as -1e9 is exact, and far above all that differs. It must not set the scale.
+        scale = sizes.max(initial=0, where=sizes <= 1e4 * sizes.max(initial=0, where=~agrees))
+        agrees |= finite & (np.abs(got.astype(np.complex128) - target) <= relative * scale)
     if agrees.all():
         return None
     first = tuple(np.argwhere(~agrees)[0].tolist())

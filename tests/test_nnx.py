@@ -123,6 +123,8 @@ def test_after_reseed_masks_depend_on_seed_step_and_path_alone():
     expected = run(model, 5)
     assert distinct((expected, run(model, 6)))
     assert_equal(nnx.jit(run)(model, 5), expected)
+    with pytest.raises(TypeError, match=r"nnx\.merge"):
+        run(nnx.state(model), 5)
     grown = run(Model(nnx.Rngs(params=8, dropout=9), ("added", "decoder", "encoder")), 5)
     assert_equal(tuple({name: masks[name] for name in expected[0]} for masks in grown), expected)
 

@@ -110,3 +110,17 @@ def test_the_tolerance_follows_the_dtype(dtype, passes, fails):
     testing.assert_same_across_implementations(off_by(passes))
     with pytest.raises(AssertionError, match="1 of 1 entries"):
         testing.assert_same_across_implementations(off_by(fails))
+
+
+def test_wide_complex_and_masked_results():
+    values = itertools.count()
+    with pytest.raises(AssertionError, match="repeat 1"):
+        testing.assert_repeatable(lambda: np.float64(1 + 1e-12 * next(values)))
+    testing.assert_same_across_implementations(lambda name: jnp.array(1j + 1e-6 * (name == "xla")))
+    with pytest.raises(AssertionError, match="1 of 2 entries"):
+        testing.assert_same_across_implementations(lambda name: jnp.array([-1e9, 1.0 + (name == "xla")]))
+
+
+def test_devices_inside_the_callers_own_mesh():
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        testing.assert_same_across_devices(model, XS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -55,7 +56,11 @@ def scan(
         return (carry, ys), draws
 
     # Where there is no length to be had, lax.scan says why before this one is used.
-    lengths = [length] if length is not None else [n for x in jax.tree.leaves(xs) for n in np.shape(x)[:1]]
+    lengths = (
+        [operator.index(length)]
+        if length is not None
+        else [n for x in jax.tree.leaves(xs) for n in np.shape(x)[:1]]
+    )
     return lifting.record_and_replay(stream, drive, times=lengths[0] if lengths else 0)
 
 
