@@ -20,6 +20,7 @@ from tqdm import trange
 
 import rnnkit.linen
 from rnnkit import Carry
+from rnnkit.rng import Stream
 
 VALIDATION_SHARE = 0.05
 
@@ -57,11 +58,10 @@ def cut_into_windows(tokens: np.ndarray, batch_size: int, length: int) -> list[n
     return [rows[:, start : start + length + 1] for start in range(0, rows.shape[1] - 1, length)]
 
 
-def train(model: LanguageModel, tokens: np.ndarray, key: Array, options: argparse.Namespace) -> Any:
+def train(model: LanguageModel, tokens: np.ndarray, options: argparse.Namespace) -> Any:
     windows = cut_into_windows(tokens, options.batch_size, options.window)
     zeros = model.lstm.initialize_carry((options.batch_size,))
-    init_key, dropout_key = jax.random.split(key)
-    params = jax.jit(model.init)(init_key, zeros, windows[0])
+    params = jax.jit(model.init)(Stream(options.seed).next("params"), zeros, windows[0])
     schedule = optax.warmup_cosine_decay_schedule(
         0, options.learning_rate, options.steps // 20, options.steps
     )
@@ -71,7 +71,7 @@ def train(model: LanguageModel, tokens: np.ndarray, key: Array, options: argpars
     def update(
         params: Any, state: Any, carry: Carry, window: Array, step: int
     ) -> tuple[Any, Any, Carry, Array]:
-        loss = functools.partial(bits_per_character, model, key=jax.random.fold_in(dropout_key, step))
+        loss = functools.partial(bits_per_character, model, key=Stream(options.seed, step).next("dropout"))
         (bits, carry), gradients = jax.value_and_grad(loss, has_aux=True)(params, carry, window)
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, carry, bits
@@ -156,6 +156,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if not 0 <= options.dropout < 1:
         parser.error(f"argument --dropout: must be at least 0 and below 1, got {options.dropout}")
+    if not 0 <= options.seed < 2**64:
+        parser.error(f"argument --seed: must be from 0 to 2**64 - 1, got {options.seed}")
     return options
 
 
@@ -176,10 +178,10 @@ def main() -> None:
         dropout_rate=options.dropout if options.layers > 1 else 0,
     )
     model = LanguageModel(len(codes), lstm)
-    train_key, sample_key = jax.random.split(jax.random.key(options.seed))
-    params = train(model, training, train_key, options)
+    params = train(model, training, options)
     print(f"validation bits per character: {validate(model, params, validation, options):.3f}")
-    generated = sample(model, params, validation[: options.window], sample_key, options.sample)
+    key = Stream(options.seed).next("sample")
+    generated = sample(model, params, validation[: options.window], key, options.sample)
     print(f"sample:\n{''.join(map(chr, codes[generated]))}")
 
 
