@@ -1,6 +1,7 @@
 """Asking which path a call takes; compiler options; the report for bugs."""
 
 import os
+import re
 import runpy
 
 import flax.linen as nn
@@ -30,8 +31,9 @@ def test_the_tuning_follows_the_platform_compiled_for():
     rnn = rnnkit.GRU(4)
     traced = jax.jit(rnn.apply).trace(random_params(rnn, 3), normal(0, 2, 64, 3))
     cpu, cuda = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
-    # One projection for each gate and a recurrent matmul; one projection and a recurrent matmul.
-    assert (cpu.count("stablehlo.dot_general"), cuda.count("stablehlo.dot_general")) == (4, 2)
+    # A CPU projects the 64 steps of 2 rows gate by gate, and a GPU all three gates at once.
+    widths = [re.findall(r"dot_general.*-> tensor<64x2x(\d+)xf32>", program) for program in (cpu, cuda)]
+    assert widths == [["4"] * 3, ["12"]]
 
 
 @pytest.mark.parametrize(
