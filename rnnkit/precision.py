@@ -47,6 +47,8 @@ class Matmul:
 
     def transposed(self, rows: Array, matrix: Array) -> Array:
         """`[..., K]` times the transpose of `[N, K]` gives `[..., N]`."""
+        if rows.size == rows.shape[-1]:  # With one row, newer XLA is twice as fast with the matrix first.
+            return self._contract(matrix, rows.ravel(), ((1,), (0,))).reshape(*rows.shape[:-1], len(matrix))
         return self._contract(rows, matrix, ((rows.ndim - 1,), (1,)))
 
     def for_cotangents(self) -> "Matmul":
