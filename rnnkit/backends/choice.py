@@ -58,23 +58,24 @@ _question = jax.make_user_context(default_value=None)
 
 def choose(implementation: str | None, problem: Problem) -> str:
     """The named back end, or for None the first that may run this problem by default."""
-    if implementation is None:
-        implementation = next(n for n, b in BACKENDS.items() if not (b.never_default or refusal(n, problem)))
-        otherwise = f"{implementation} is preferred"
-    elif reason := refusal(implementation, problem):
+    if implementation is not None and (reason := refusal(implementation, problem)):
         raise Refusal(implementation, reason)
-    else:
-        otherwise = None
+    chosen = implementation or next(
+        name for name, backend in BACKENDS.items() if not (backend.never_default or refusal(name, problem))
+    )
+
+    def why_not(name: str) -> str:
+        if reason := refusal(name, problem):
+            return reason
+        if implementation is not None:
+            return f"the layer asks for {implementation}"
+        return BACKENDS[name].never_default or f"{chosen} is preferred"
+
     if _question.value is not None:
-        reasons = {
-            name: refusal(name, problem)
-            or (otherwise and (backend.never_default or otherwise))
-            or f"the layer asks for {implementation}"
-            for name, backend in BACKENDS.items()
-            if name != implementation
-        }
-        _question.value.choices.append(Choice(implementation, reasons))
-    return implementation
+        _question.value.choices.append(
+            Choice(chosen, {name: why_not(name) for name in BACKENDS if name != chosen})
+        )
+    return chosen
 
 
 def refusal(name: str, problem: Problem) -> str | None:
