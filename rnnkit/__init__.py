@@ -29,6 +29,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These load other libraries, so they are imported on first use.
-    if name in ("linen", "nnx", "testing"):
+    if name in ("convert", "linen", "nnx", "testing"):
         return importlib.import_module(f"rnnkit.{name}")
     raise AttributeError(f"module 'rnnkit' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -262,16 +262,32 @@ class RNN:
         )
 
 
-def LSTM(features: int, *, forget_bias: float = 1.0, **options: Any) -> RNN:
-    """`RNN(LSTMCell(features, forget_bias=...), **options)`."""
-    return RNN(LSTMCell(features, forget_bias=forget_bias), **options)
+def LSTM(features: int, **options: Any) -> RNN:
+    """`RNN(LSTMCell(features, ...), ...)`, from the keywords of both."""
+    return _shorthand(LSTMCell, features, options)
 
 
-def GRU(features: int, *, reset_after: bool = True, **options: Any) -> RNN:
-    """`RNN(GRUCell(features, reset_after=...), **options)`."""
-    return RNN(GRUCell(features, reset_after=reset_after), **options)
+def GRU(features: int, **options: Any) -> RNN:
+    """`RNN(GRUCell(features, ...), ...)`, from the keywords of both."""
+    return _shorthand(GRUCell, features, options)
 
 
-def Elman(features: int, *, activation: Literal["tanh", "relu"] = "tanh", **options: Any) -> RNN:
-    """`RNN(ElmanCell(features, activation=...), **options)`."""
-    return RNN(ElmanCell(features, activation=activation), **options)
+def Elman(features: int, **options: Any) -> RNN:
+    """`RNN(ElmanCell(features, ...), ...)`, from the keywords of both."""
+    return _shorthand(ElmanCell, features, options)
+
+
+def keywords_of(cls: Any) -> list[dataclasses.Field[Any]]:
+    """The keyword options of a cell class, or of `RNN`."""
+    return [field for field in dataclasses.fields(cls) if field.kw_only]
+
+
+def make_cell(cls: type[Cell], features: int, options: dict[str, Any]) -> Cell:
+    """A cell with those of `options` that are its own. They are removed from `options`."""
+    names = [field.name for field in keywords_of(cls) if field.name in options]
+    return cls(features, **{name: options.pop(name) for name in names})
+
+
+def _shorthand(cls: type[Cell], features: int, options: dict[str, Any]) -> RNN:
+    cell = make_cell(cls, features, options)
+    return RNN(cell, **options)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
 from jax import Array
@@ -17,17 +17,17 @@ from rnnkit.linen_keys import own_key
 
 __all__ = ["GRU", "LSTM", "RNN", "Elman"]
 
-# Linen clones and hashes modules by their fields, so each keyword of the functional layer becomes one.
-_OPTIONS = [field for field in dataclasses.fields(layers.RNN) if field.kw_only]
-_Options: Any = dataclasses.make_dataclass(
-    "_Options",
-    [
-        ("deterministic", bool, False),
-        ("return_carry", bool, False),
-        *((field.name, field.type, field.default) for field in _OPTIONS),
-    ],
-    kw_only=True,
-)
+
+def _fields(cls: Any, *more: tuple[str, Any, Any]) -> Any:
+    """Linen clones and hashes modules by their fields, so each keyword of a layer or cell becomes one."""
+    fields = [(field.name, field.type, field.default) for field in layers.keywords_of(cls)]
+    return dataclasses.make_dataclass(f"_{cls.__name__}Options", [*more, *fields], kw_only=True)
+
+
+_Options: Any = _fields(layers.RNN, ("deterministic", bool, False), ("return_carry", bool, False))
+_LSTMOptions: Any = _fields(LSTMCell)
+_GRUOptions: Any = _fields(GRUCell)
+_ElmanOptions: Any = _fields(ElmanCell)
 
 
 class _Layer(nn.Module, _Options):
@@ -38,7 +38,7 @@ class _Layer(nn.Module, _Options):
     @nn.nowrap
     def functional(self) -> layers.RNN:
         """The functional layer that this module runs."""
-        return layers.RNN(self._make_cell(), **{field.name: getattr(self, field.name) for field in _OPTIONS})
+        return layers.RNN(self._make_cell(), **self._keywords(layers.RNN))
 
     @nn.nowrap
     def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
@@ -83,6 +83,10 @@ class _Layer(nn.Module, _Options):
     def _make_cell(self) -> Cell:
         raise NotImplementedError
 
+    @nn.nowrap
+    def _keywords(self, cls: Any) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in layers.keywords_of(cls)}
+
     @nn.compact
     def _params(self, rnn: layers.RNN, in_features: int) -> parameters.Params:
         def draw(layout: Any, key: Array) -> Any:
@@ -126,34 +130,31 @@ class RNN(_Layer):
         return self.cell
 
 
-class LSTM(_Layer):
+class LSTM(_Layer, _LSTMOptions):
     """`rnnkit.LSTM` as a module."""
 
     features: int
-    forget_bias: float = dataclasses.field(default=1.0, kw_only=True)
 
     @nn.nowrap
     def _make_cell(self) -> Cell:
-        return LSTMCell(self.features, forget_bias=self.forget_bias)
+        return LSTMCell(self.features, **self._keywords(LSTMCell))
 
 
-class GRU(_Layer):
+class GRU(_Layer, _GRUOptions):
     """`rnnkit.GRU` as a module."""
 
     features: int
-    reset_after: bool = dataclasses.field(default=True, kw_only=True)
 
     @nn.nowrap
     def _make_cell(self) -> Cell:
-        return GRUCell(self.features, reset_after=self.reset_after)
+        return GRUCell(self.features, **self._keywords(GRUCell))
 
 
-class Elman(_Layer):
+class Elman(_Layer, _ElmanOptions):
     """`rnnkit.Elman` as a module."""
 
     features: int
-    activation: Literal["tanh", "relu"] = dataclasses.field(default="tanh", kw_only=True)
 
     @nn.nowrap
     def _make_cell(self) -> Cell:
-        return ElmanCell(self.features, activation=self.activation)
+        return ElmanCell(self.features, **self._keywords(ElmanCell))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import flax
 import jax
@@ -138,24 +138,25 @@ class RNN(nnx.Module):
 class LSTM(RNN):
     """`rnnkit.LSTM` as a module."""
 
-    def __init__(self, in_features: int, features: int, *, forget_bias: float = 1.0, **options: Any) -> None:
-        super().__init__(in_features, LSTMCell(features, forget_bias=forget_bias), **options)
+    def __init__(self, in_features: int, features: int, **options: Any) -> None:
+        cell = layers.make_cell(LSTMCell, features, options)
+        super().__init__(in_features, cell, **options)
 
 
 class GRU(RNN):
     """`rnnkit.GRU` as a module."""
 
-    def __init__(self, in_features: int, features: int, *, reset_after: bool = True, **options: Any) -> None:
-        super().__init__(in_features, GRUCell(features, reset_after=reset_after), **options)
+    def __init__(self, in_features: int, features: int, **options: Any) -> None:
+        cell = layers.make_cell(GRUCell, features, options)
+        super().__init__(in_features, cell, **options)
 
 
 class Elman(RNN):
     """`rnnkit.Elman` as a module."""
 
-    def __init__(
-        self, in_features: int, features: int, *, activation: Literal["tanh", "relu"] = "tanh", **options: Any
-    ) -> None:
-        super().__init__(in_features, ElmanCell(features, activation=activation), **options)
+    def __init__(self, in_features: int, features: int, **options: Any) -> None:
+        cell = layers.make_cell(ElmanCell, features, options)
+        super().__init__(in_features, cell, **options)
 
 
 def reseed(model: Any, stream: Stream) -> None:

@@ -20,6 +20,8 @@ Params = dict[str, dict[str, dict[str, Array]]]
 Layout = dict[str, dict[str, dict[str, Weight]]]
 Initializer = Callable[..., Any]
 
+_CONSTANTS: dict[str, Initializer] = {"ones": jax.nn.initializers.ones, "zeros": jax.nn.initializers.zeros}
+
 
 # The default initialisers. JAX's own are closures, and a layer that holds one cannot be pickled.
 def lecun_normal(key: Array, shape: shapes.Shape, dtype: DTypeLike) -> Array:
@@ -33,7 +35,7 @@ def orthogonal(key: Array, shape: shapes.Shape, dtype: DTypeLike) -> Array:
 def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype: DTypeLike) -> Any:
     """Initial values for any part of a layout. Each depends on its path, and on no other parameter."""
     if isinstance(layout, Weight):
-        return _draw_weight(layout, key, initializers[layout.role], enabled(dtype))
+        return _draw_weight(layout, key, {**_CONSTANTS, **initializers}[layout.role], enabled(dtype))
     return {
         name: draw(part, jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))), initializers, dtype)
         for name, part in layout.items()

@@ -83,7 +83,7 @@ ROOMS = [
     ["backends", "carry", "parameters"],
     ["stack", "serialization", "linen_keys"],
     ["layers"],
-    ["linen", "nnx", "testing", "__main__"],
+    ["linen", "nnx", "convert", "testing", "__main__"],
 ]
 
 

@@ -24,6 +24,11 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     """Why cuDNN cannot run this problem here, or None."""
     if type(problem.cell) is not LSTMCell:
         return f"JAX offers only cuDNN's LSTM, and this cell is a {type(problem.cell).__name__}"
+    cell_options = [
+        name for name in ("layer_norm", "projection_features", "peepholes") if vars(problem.cell)[name]
+    ]
+    if options := [*cell_options, *problem.step_options]:
+        return f"JAX's cuDNN call has no {' and no '.join(options)}"
     if not problem.matmul.operand == problem.matmul.accumulator == np.float32:
         got = f"{problem.matmul.operand} operands and {problem.matmul.accumulator} state"
         return f"JAX offers cuDNN only in float32, and this call has {got}"

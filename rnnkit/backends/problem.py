@@ -29,6 +29,8 @@ class Problem(NamedTuple):
     shape: tuple[int, ...]
     """Of the input."""
     has_resets: bool
+    step_options: tuple[str, ...] = ()
+    """The names of the options in use that act inside the loop, such as `"zoneout_rate"`."""
 
 
 class Operands(NamedTuple):

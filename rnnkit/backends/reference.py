@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rnnkit.backends import normalization
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.cells import Gates, State, Weights
 from rnnkit.precision import Matmul
@@ -29,6 +30,9 @@ class PlainOps:
 
     def relu(self, x: Array) -> Array:
         return jax.nn.relu(x)
+
+    def normalize(self, parts: Gates) -> Gates:
+        return normalization.normalize(parts)[0]
 
 
 def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:

@@ -31,13 +31,16 @@ class Ops(Protocol):
 
     def relu(self, x: Array) -> Array: ...
 
+    def normalize(self, parts: Gates) -> Gates:
+        """Layer normalisation, with no scale or shift, over the features of all `parts` together."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
     """One parameter: `gates` blocks of shape `block`, each drawn alone, joined on the last axis."""
 
-    role: Literal["kernel", "recurrent_kernel", "bias"]
-    """Which of the layer's initialisers draws it. With `use_bias=False`, biases do not exist."""
+    role: Literal["kernel", "recurrent_kernel", "bias", "ones", "zeros"]
+    """Which of the layer's initialisers draws it, or its constant. `use_bias=False` drops biases."""
     block: tuple[int, ...]
     gates: int = 1
     offsets: Mapping[int, float] = dataclasses.field(default_factory=dict)
@@ -64,15 +67,20 @@ class Cell(abc.ABC):
 
     def weights(self, in_features: int) -> dict[str, Weight]:
         """The parameters. The executor applies `kernel` and `bias`; `update` uses the rest."""
+        h_features = self.state_features()["h"]
         return {
             "kernel": Weight("kernel", (in_features, self.features), self.gates),
-            "recurrent_kernel": Weight("recurrent_kernel", (self.features, self.features), self.gates),
+            "recurrent_kernel": Weight("recurrent_kernel", (h_features, self.features), self.gates),
             "bias": Weight("bias", (self.features,), self.gates),
         }
 
     def arrange(self, params: Weights) -> Weights:
         """Turns stored parameters into the weights that `update` names, once, before the loop."""
         return params
+
+    def recurrent_matrices(self) -> tuple[str, ...]:
+        """The names in `ops.dot` whose rows get recurrent dropout."""
+        return tuple(name for name, weight in self.weights(1).items() if weight.role == "recurrent_kernel")
 
     @abc.abstractmethod
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:

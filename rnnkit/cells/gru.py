@@ -5,11 +5,12 @@ import dataclasses
 import jax.numpy as jnp
 
 from rnnkit import shapes
-from rnnkit.cells.base import Cell, Gates, Ops, State, Weight, Weights
+from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
+from rnnkit.cells.normalizing import NormalizingCell
 
 
 @dataclasses.dataclass(frozen=True)
-class GRUCell(Cell):
+class GRUCell(NormalizingCell):
     """A GRU cell, with gates in the order r, z, n. With `U = recurrent_kernel`::
 
         x_r, x_z, x_n = x @ kernel + bias
@@ -22,6 +23,7 @@ class GRUCell(Cell):
     Attributes:
         features: The width of `h`.
         reset_after: True is PyTorch's and cuDNN's form. False is the original paper's and ONNX's default.
+        layer_norm: Normalises each of the two products: r and z together, and n alone.
     """
 
     reset_after: bool = dataclasses.field(default=True, kw_only=True)
@@ -32,26 +34,33 @@ class GRUCell(Cell):
         shapes.check_flag("reset_after", self.reset_after)
 
     def weights(self, in_features: int) -> dict[str, Weight]:
-        weights = super().weights(in_features)
+        weights = super().weights(in_features) | self.scales("input_scale", "recurrent_scale")
         if self.reset_after:
             weights["candidate_bias"] = Weight("bias", (self.features,))
         return weights
 
     def arrange(self, params: Weights) -> Weights:
+        params = super().arrange(params)
         if self.reset_after:
             return params
         for_gates, for_candidate = jnp.split(params["recurrent_kernel"], [2 * self.features], axis=1)
         return params | {"recurrent_kernel": for_gates, "candidate_kernel": for_candidate}
 
+    def recurrent_matrices(self) -> tuple[str, ...]:
+        return ("recurrent_kernel",) if self.reset_after else ("recurrent_kernel", "candidate_kernel")
+
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
         h = state["h"]
-        x_r, x_z, x_n = inputs
+        for_gates = self.normalize(inputs[:2], 0, vectors, "input_scale", ops)
+        for_candidate = self.normalize(inputs[2:], 2, vectors, "input_scale", ops)
+        x_r, x_z, x_n = self.shift(for_gates + for_candidate, vectors)
         recurrent = ops.dot("recurrent_kernel", h, 3 if self.reset_after else 2)
-        r = ops.sigmoid(x_r + recurrent[0])
-        z = ops.sigmoid(x_z + recurrent[1])
+        h_r, h_z = self.normalize(recurrent[:2], 0, vectors, "recurrent_scale", ops)
+        r = ops.sigmoid(x_r + h_r)
+        z = ops.sigmoid(x_z + h_z)
+        product = recurrent[2:] if self.reset_after else ops.dot("candidate_kernel", r * h, 1)
+        (h_n,) = self.normalize(product, 2, vectors, "recurrent_scale", ops)
         if self.reset_after:
-            h_n = r * (recurrent[2] + vectors.get("candidate_bias", 0))
-        else:
-            (h_n,) = ops.dot("candidate_kernel", r * h, 1)
+            h_n = r * (h_n + vectors.get("candidate_bias", 0))
         n = ops.tanh(x_n + h_n)
         return {"h": (1 - z) * n + z * h}

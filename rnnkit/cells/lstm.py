@@ -5,41 +5,71 @@ import dataclasses
 import jax.numpy as jnp
 
 from rnnkit import shapes
-from rnnkit.cells.base import Cell, Gates, Ops, State, Weight, Weights
+from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
+from rnnkit.cells.normalizing import NormalizingCell
 
 _FORGET_GATE = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class LSTMCell(Cell):
+class LSTMCell(NormalizingCell):
     """An LSTM cell, with gates in the order i, f, g, o::
 
-        i, f, g, o = x @ kernel + bias + h @ recurrent_kernel
+        i, f, g, o = x @ kernel + h @ recurrent_kernel + bias
         c' = sigmoid(f) * c + sigmoid(i) * tanh(g)
         h' = sigmoid(o) * tanh(c')
 
     Attributes:
-        features: The width of `h` and `c`.
+        features: The width of `c`, and of `h` unless that is projected.
         forget_bias: Added to the forget gate's bias by `init`. It is no part of the maths.
+        layer_norm: Normalises each of the two products over all four gates, and `c'` inside the last tanh.
+        projection_features: The width of `h`, which becomes `h' @ projection_kernel`, as in PyTorch.
+        peepholes: Adds `p_i * c` to i, `p_f * c` to f and `p_o * c'` to o, as in ONNX.
     """
 
     forget_bias: float = dataclasses.field(default=1.0, kw_only=True)
+    projection_features: int | None = dataclasses.field(default=None, kw_only=True)
+    peepholes: bool = dataclasses.field(default=False, kw_only=True)
     gates = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
         shapes.check_number("forget_bias", self.forget_bias)
+        shapes.check_flag("peepholes", self.peepholes)
+        if self.projection_features is not None:
+            shapes.check_count("projection_features", self.projection_features)
 
     def state_features(self) -> dict[str, int]:
-        return {"h": self.features, "c": self.features}
+        return {"h": self.projection_features or self.features, "c": self.features}
 
     def weights(self, in_features: int) -> dict[str, Weight]:
-        bias = Weight("bias", (self.features,), self.gates, offsets={_FORGET_GATE: self.forget_bias})
-        return super().weights(in_features) | {"bias": bias}
+        units = (self.features,)
+        weights = super().weights(in_features) | self.scales("input_scale", "recurrent_scale")
+        weights["bias"] = Weight("bias", units, self.gates, offsets={_FORGET_GATE: self.forget_bias})
+        if self.layer_norm:
+            weights |= {"cell_scale": Weight("ones", units), "cell_bias": Weight("bias", units)}
+        if self.projection_features:
+            weights["projection_kernel"] = Weight("kernel", (self.features, self.projection_features))
+        if self.peepholes:
+            weights["peepholes"] = Weight("zeros", units, 3)
+        return weights
 
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
-        recurrent = ops.dot("recurrent_kernel", state["h"], 4)
-        i, f, g, o = (from_x + from_h for from_x, from_h in zip(inputs, recurrent, strict=True))
-        c = ops.sigmoid(f) * state["c"] + ops.sigmoid(i) * ops.tanh(g)
+        from_x = self.normalize(inputs, 0, vectors, "input_scale", ops)
+        from_h = self.normalize(
+            ops.dot("recurrent_kernel", state["h"], 4), 0, vectors, "recurrent_scale", ops
+        )
+        i, f, g, o = self.shift(tuple(x + h for x, h in zip(from_x, from_h, strict=True)), vectors)
+        if self.peepholes:
+            p_i, p_f, p_o = jnp.split(vectors["peepholes"], 3, axis=-1)
+            i, f = i + p_i * state["c"], f + p_f * state["c"]
+        c = shown = ops.sigmoid(f) * state["c"] + ops.sigmoid(i) * ops.tanh(g)
+        if self.peepholes:
+            o = o + p_o * c
+        if self.layer_norm:
+            shown = ops.normalize((c,))[0] * vectors["cell_scale"] + vectors.get("cell_bias", 0)
         # Not ops.tanh: recomputing this one costs about as much as keeping it, and saves memory.
-        return {"h": ops.sigmoid(o) * jnp.tanh(c), "c": c}
+        h = ops.sigmoid(o) * jnp.tanh(shown)
+        if self.projection_features:
+            (h,) = ops.dot("projection_kernel", h, 1)
+        return {"h": h, "c": c}

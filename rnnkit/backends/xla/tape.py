@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rnnkit.backends import normalization
 from rnnkit.backends.problem import Recurrence, Schedule
 from rnnkit.backends.reference import PlainOps
 from rnnkit.cells import Gates, State, Weights
@@ -26,7 +27,7 @@ class Tape(NamedTuple):
     """Before the step, and before its reset."""
     inputs: Gates
     products: dict[str, Gates]
-    activations: list[Array]
+    activations: list[Any]
     """In call order."""
 
 
@@ -70,7 +71,7 @@ class Recorder:
     def __init__(self, matmul: Matmul, matrices: Weights) -> None:
         self._plain = PlainOps(matmul, matrices)
         self.products: dict[str, Gates] = {}
-        self.activations: list[Array] = []
+        self.activations: list[Any] = []
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
         if name in self.products:
@@ -88,7 +89,10 @@ class Recorder:
     def relu(self, x: Array) -> Array:
         return self._keep(self._plain.relu(x))
 
-    def _keep(self, y: Array) -> Array:
+    def normalize(self, parts: Gates) -> Gates:
+        return self._keep(normalization.normalize(parts))[0]
+
+    def _keep(self, y: Any) -> Any:
         self.activations.append(y)
         return y
 
@@ -123,7 +127,7 @@ def retreat(
 class _Replayer:
     """`Ops` for the backward step: recorded values, with the derivatives of what made them."""
 
-    def __init__(self, transposes: Transposes, products: dict[str, Gates], activations: list[Array]) -> None:
+    def __init__(self, transposes: Transposes, products: dict[str, Gates], activations: list[Any]) -> None:
         self._transposes = transposes
         self._products, self._activations = products, iter(activations)
         self.rows: dict[str, Array] = {}
@@ -147,13 +151,17 @@ class _Replayer:
     def relu(self, x: Array) -> Array:
         return self._activation(x, lambda y, d_y: jnp.where(y > 0, d_y, 0))
 
+    def normalize(self, parts: Gates) -> Gates:
+        recorded = next(self._activations)
+        return _replay(normalization.pull, parts, recorded[0], recorded)
+
     def _activation(self, x: Array, pull: Callable[[Array, Array], Array]) -> Array:
         y = next(self._activations)
         return _replay(pull, x, y, y)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _replay(pull: Callable[[Array, Any], Array], x: Array, result: Any, saved: Array) -> Any:
+def _replay(pull: Callable[[Any, Any], Any], x: Any, result: Any, saved: Any) -> Any:
     """Stands for an operation that turned `x` into `result`, where `d_x = pull(saved, d_result)`."""
     return result
 
