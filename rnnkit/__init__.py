@@ -6,7 +6,7 @@ from types import ModuleType
 from rnnkit import rng
 from rnnkit.backends import explain
 from rnnkit.carry import Carry
-from rnnkit.cells import ElmanCell, GRUCell, LSTMCell
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Ops, Weight
 from rnnkit.compiler import compiler_options
 from rnnkit.layers import GRU, LSTM, RNN, Elman
 
@@ -17,10 +17,13 @@ __all__ = [
     "LSTM",
     "RNN",
     "Carry",
+    "Cell",
     "Elman",
     "ElmanCell",
     "GRUCell",
     "LSTMCell",
+    "Ops",
+    "Weight",
     "compiler_options",
     "explain",
     "rng",

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from rnnkit import shapes, sharding
-from rnnkit.cells import State
+from rnnkit.cells import Cell, State
 from rnnkit.precision import accumulation_dtype
 
 
@@ -26,24 +26,16 @@ class Carry:
         states: One dict of `[*batch, features]` arrays for each layer and direction, in PyTorch's order.
         position: `[*batch]`, the real steps so far.
         segment: `[*batch]`, the resets so far.
+        h: Every layer's output state, `[layers * directions, *batch, features]`. So too an LSTM's `c`, and
+            each part of another cell's state.
     """
 
     states: tuple[State, ...]
     position: Array
     segment: Array
 
-    @property
-    def h(self) -> Array:
-        """`[layers * directions, *batch, features]`."""
-        return self._stacked("h")
-
-    @property
-    def c(self) -> Array:
-        """An LSTM's cell state, shaped like `h`."""
-        return self._stacked("c")
-
     def replace(self, **parts: Any) -> "Carry":
-        """A copy with new `h=` or `c=`, shaped like those properties. The counters are kept."""
+        """A copy with new `h=` or `c=`, shaped like those attributes. The counters are kept."""
         states = [dict(state) for state in self.states]
         for name, value in parts.items():
             if value is None:
@@ -63,16 +55,19 @@ class Carry:
     def __iter__(self) -> NoReturn:
         raise TypeError("a Carry cannot be unpacked; read carry.h and carry.c, or carry.states")
 
-    def _stacked(self, name: str) -> Array:
-        if name not in self.states[0]:
-            raise AttributeError(f"this cell's state has no {name!r}, only {', '.join(self.states[0])}")
+    def __getattr__(self, name: str) -> Array:
+        """Each part of the state, stacked: `[layers * directions, *batch, features]`."""
+        parts = vars(self).get("states", [{}])[0]  # Unpickling asks before there are any.
+        if name not in parts:
+            raise AttributeError(f"this cell's state has no {name!r}, only {', '.join(parts)}")
         return jnp.stack([state[name] for state in self.states])
 
 
-def zero_carry(widths: Mapping[str, int], count: int, batch_shape: shapes.Shape, dtype: np.dtype) -> Carry:
-    """A carry of `count` zero states. No two leaves share a buffer, so it can be donated."""
+def fresh_carry(cell: Cell, count: int, batch_shape: shapes.Shape, dtype: np.dtype) -> Carry:
+    """A carry of `count` initial states. No two leaves share a buffer, so it can be donated."""
+    widths, values = cell.state_features(), cell.initial_state()
     states = tuple(
-        {name: jnp.zeros((*batch_shape, width), dtype) for name, width in widths.items()}
+        {name: jnp.full((*batch_shape, width), values.get(name, 0), dtype) for name, width in widths.items()}
         for _ in range(count)
     )
     return Carry(states, jnp.zeros(batch_shape, np.int32), jnp.zeros(batch_shape, np.int32))

@@ -2,20 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from rnnkit import backends, callers, parameters, shapes, stack
-from rnnkit.carry import Carry, check_carry, placed_like, zero_carry
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit import backends, callers, layering, parameters, regularizers, shapes, stack
+from rnnkit.carry import Carry, check_carry, fresh_carry, placed_like
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks
 from rnnkit.parameters import Initializer, Params
 from rnnkit.precision import Matmul, accumulation_dtype, common_dtype, enabled
 from rnnkit.rng import auditing, bits, masks
 from rnnkit.shapes import ArrayOrList
+
+_RATES = "dropout_rate", "input_dropout_rate", "recurrent_dropout_rate", "weight_dropout_rate", "zoneout_rate"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +35,19 @@ class RNN:
         bias_init: Likewise for the biases.
         dropout_rate: Dropout between layers.
         input_dropout_rate: Dropout on the first layer's input.
+        dropout_mode: For those two. `"step"` draws a new mask at each step, `"sequence"` one for all steps.
+        recurrent_dropout_rate: Dropout on `h` as it enters the recurrent matmul, one mask for each sequence.
+        weight_dropout_rate: DropConnect on the recurrent kernel, one mask for the whole batch.
+        zoneout_rate: The probability that a unit of the state keeps its old value at a step. A deterministic
+            call takes the expectation.
+        truncate_every: No gradient passes through the state after every so many real steps of a call.
+        checkpoint_every: The backward pass recomputes windows of this many steps, to save memory.
         dtype: The type of matmul operands and outputs; by default that of inputs and parameters together.
             Sums, gates and state are always float32 or wider.
         param_dtype: The type that `init` gives the parameters.
         precision: The matmul precision, as in `jax.lax.dot_general`.
-        implementation: `"xla"`, `"cudnn"` or `"reference"` runs that path, or raises with the reason. None
-            picks the fastest verified one.
+        implementation: `"xla"`, `"pallas"`, `"cudnn"` or `"reference"` runs that path, or raises with the
+            reason. None picks the fastest verified one.
     """
 
     cell: Cell
@@ -52,22 +61,36 @@ class RNN:
     bias_init: Initializer = jax.nn.initializers.zeros
     dropout_rate: float = 0.0
     input_dropout_rate: float = 0.0
+    dropout_mode: Literal["step", "sequence"] = "step"
+    recurrent_dropout_rate: float = 0.0
+    weight_dropout_rate: float = 0.0
+    zoneout_rate: float = 0.0
+    truncate_every: int | None = None
+    checkpoint_every: int | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     precision: lax.PrecisionLike = None
     implementation: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cell, Cell):
-            raise TypeError(f"cell must be an rnnkit cell, such as rnnkit.LSTMCell(256), got {self.cell!r}")
+        checks.check_declarations(self.cell)
         shapes.check_count("num_layers", self.num_layers)
         for name in ("bidirectional", "reverse", "use_bias"):
             shapes.check_flag(name, getattr(self, name))
         for role, initializer in self.initializers.items():
             if not callable(initializer):
                 raise TypeError(f"{role}_init must be a function of (key, shape, dtype), got {initializer!r}")
-        for name in ("dropout_rate", "input_dropout_rate"):
+        for name in _RATES:
             shapes.check_rate(name, getattr(self, name))
+        shapes.check_choice("dropout_mode", self.dropout_mode, ("step", "sequence"))
+        for name in ("truncate_every", "checkpoint_every"):
+            if getattr(self, name) is not None:
+                shapes.check_count(name, getattr(self, name))
+        for name in ("recurrent_dropout_rate", "weight_dropout_rate"):
+            if getattr(self, name) and not regularizers.recurrent_kernels(self.cell):
+                raise ValueError(
+                    f"{name} needs a weight with the role 'recurrent_kernel'; {self.cell} has none"
+                )
         shapes.check_choice("implementation", self.implementation, (None, *backends.BACKENDS))
         shapes.check_precision(self.precision)
         # One spelling of each type, so that equal layers hash equally.
@@ -90,7 +113,7 @@ class RNN:
     @property
     def has_dropout(self) -> bool:
         """Whether a call needs `key` or `deterministic=True`."""
-        return bool(self.dropout_rate or self.input_dropout_rate)
+        return any(getattr(self, name) for name in _RATES)
 
     @property
     def initializers(self) -> dict[str, Initializer]:
@@ -115,7 +138,7 @@ class RNN:
     def initialize_carry(
         self, batch_shape: int | Sequence[int], *, like: ArrayLike | None = None, **parts: ArrayLike | None
     ) -> Carry:
-        """A carry of zeros, or of `h=` and `c=` shaped `[layers * directions, *batch, features]`.
+        """The cell's initial state, or `h=` and `c=` shaped `[layers * directions, *batch, features]`.
 
         `lax.scan` needs a carry to start with the type that it will have. For that, `like` takes an input
         `[*batch, ...]`, from which the carry gets its sharding and, if that is float64, its precision.
@@ -126,7 +149,7 @@ class RNN:
         if example is not None and self.dtype is None and jnp.issubdtype(example.dtype, jnp.floating):
             dtypes.append(example.dtype)
         dtype = enabled(accumulation_dtype(*dtypes))
-        carry = zero_carry(self.cell.state_features(), self._num_states, shape, dtype).replace(**parts)
+        carry = fresh_carry(self.cell, self._num_states, shape, dtype).replace(**parts)
         return placed_like(carry, example)
 
     def apply(
@@ -143,25 +166,29 @@ class RNN:
         key: Array | None = None,
         deterministic: bool = False,
         example_ids: ArrayOrList | None = None,
-    ) -> tuple[Carry, Array]:
+        return_states: bool = False,
+    ) -> Any:
         """Runs whole sequences.
 
         Args:
             params: From `init`.
             xs: `[*batch, T, F]`, with any number of batch axes.
-            initial_carry: By default zeros.
+            initial_carry: By default the cell's initial state, which for the built-in cells is zeros.
             seq_lengths: `[*batch]`. Steps from here on are padding. Traced values are clamped to `[0, T]`.
             mask: `[*batch, T]`, true at real steps. Other steps output 0 and leave the state untouched.
             resets: `[*batch, T]`, true where a new segment starts.
-            reset_to: The carry whose state a reset restores. By default zeros.
+            reset_to: The carry whose state a reset restores. By default the cell's initial state.
             time_major: T is the first axis of `xs`, `mask`, `resets` and the outputs.
             key: One JAX key, for dropout.
             deterministic: Turns dropout off.
             example_ids: `[*batch]`, which example each row is, for dropout. By default the row's number.
+            return_states: Also returns the carry after every step.
 
         Returns:
-            The final carry, and outputs of shape `[*batch, T, out_features]`.
+            The final carry, and outputs of shape `[*batch, T, out_features]`. With `return_states`, a third
+            result is a carry whose batch axes are those of `xs` but its last.
         """
+        shapes.check_flag("return_states", return_states)
         shapes.check_flag("time_major", time_major)
         inputs = shapes.real_array("xs", xs)
         if inputs.ndim < 2:
@@ -180,7 +207,7 @@ class RNN:
             reset_to=self._check_carry("reset_to", reset_to, batch_shape),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
-        return stack.run(self._plan(call, time_axis), call)
+        return stack.run(self._plan(call, time_axis, bool(return_states)), call)
 
     def step(
         self,
@@ -241,20 +268,42 @@ class RNN:
         """The key and the ids, or None for both when nothing is dropped."""
         shapes.check_flag("deterministic", deterministic)
         active = self.has_dropout and not deterministic
-        ids = masks.check(key, example_ids, batch_shape, active=active)
+        by_example = active and self._rates(deterministic=False).by_example
+        ids = masks.check(key, example_ids, batch_shape, active=active, by_example=by_example)
         return {"key": key if active else None, "example_ids": ids}
 
-    def _plan(self, call: stack.Call, time_axis: int) -> stack.Plan:
+    def _rates(self, deterministic: bool) -> regularizers.Rates:
+        if deterministic:
+            return regularizers.Rates((0.0,) * self.num_layers, zoneout=float(self.zoneout_rate))
+        return regularizers.Rates(
+            inputs=(float(self.input_dropout_rate), *[float(self.dropout_rate)] * (self.num_layers - 1)),
+            per_sequence=self.dropout_mode == "sequence",
+            recurrent=float(self.recurrent_dropout_rate),
+            weight=float(self.weight_dropout_rate),
+            zoneout=float(self.zoneout_rate),
+        )
+
+    def _plan(self, call: stack.Call, time_axis: int, returns_states: bool = False) -> layering.Plan:
         operand = enabled(common_dtype(call.xs, call.params) if self.dtype is None else self.dtype)
         states = jax.tree.leaves(call.initial_carry.states) if call.initial_carry else []
         accumulator = accumulation_dtype(operand, *(enabled(state.dtype) for state in states))
         matmul = Matmul(operand, accumulator, self.precision)
-        problem = backends.Problem(self.cell, matmul, call.xs.shape, has_resets=call.resets is not None)
-        rates = (self.input_dropout_rate, *[self.dropout_rate] * (self.num_layers - 1))
-        return stack.Plan(
+        rates = self._rates(deterministic=call.key is None)
+        in_loop = {
+            "recurrent_dropout_rate": rates.recurrent,
+            "zoneout_rate": rates.zoneout,
+            "truncate_every": self.truncate_every,
+            "return_states": returns_states,
+        }
+        step_options = tuple(name for name, value in in_loop.items() if value)
+        problem = backends.Problem(self.cell, matmul, call.xs.shape, call.resets is not None, step_options)
+        return layering.Plan(
             cell=self.cell,
             directions=self._directions,
-            rates=tuple(0.0 if call.key is None else float(rate) for rate in rates),
+            rates=rates,
+            truncate_every=self.truncate_every and int(self.truncate_every),
+            checkpoint_every=self.checkpoint_every and int(self.checkpoint_every),
+            returns_states=returns_states,
             matmul=matmul,
             implementation=backends.choose(self.implementation, problem),
             time_axis=time_axis,
@@ -280,6 +329,24 @@ def Elman(features: int, **options: Any) -> RNN:
 def keywords_of(cls: Any) -> list[dataclasses.Field[Any]]:
     """The keyword options of a cell class, or of `RNN`."""
     return [field for field in dataclasses.fields(cls) if field.kw_only]
+
+
+def options_of(rnn: Any) -> dict[str, Any]:
+    """The keywords that make this layer from its cell."""
+    if not isinstance(rnn, RNN):
+        raise TypeError(f"rnn must be a functional layer, such as rnnkit.LSTM(256), got {rnn!r}")
+    return {field.name: getattr(rnn, field.name) for field in keywords_of(RNN)}
+
+
+def check_step_can_draw(rnn: RNN, deterministic: bool) -> None:
+    """Refuses a module's `step` that would draw a new key where a mask has to last."""
+    shapes.check_flag("deterministic", deterministic)
+    rates = rnn._rates(deterministic)
+    if (rates.per_sequence and any(rates.inputs)) or rates.recurrent or rates.weight:
+        raise ValueError(
+            "this layer has masks that last for a whole sequence, and a new key at each step would change "
+            "them: pass the same key= to every step, or deterministic=True to turn dropout off"
+        )
 
 
 def make_cell(cls: type[Cell], features: int, options: dict[str, Any]) -> Cell:

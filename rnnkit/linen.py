@@ -24,7 +24,9 @@ def _fields(cls: Any, *more: tuple[str, Any, Any]) -> Any:
     return dataclasses.make_dataclass(f"_{cls.__name__}Options", [*more, *fields], kw_only=True)
 
 
-_Options: Any = _fields(layers.RNN, ("deterministic", bool, False), ("return_carry", bool, False))
+_Options: Any = _fields(
+    layers.RNN, ("deterministic", bool, False), ("return_carry", bool, False), ("return_states", bool, False)
+)
 _LSTMOptions: Any = _fields(LSTMCell)
 _GRUOptions: Any = _fields(GRUCell)
 _ElmanOptions: Any = _fields(ElmanCell)
@@ -50,20 +52,24 @@ class _Layer(nn.Module, _Options):
         xs: shapes.ArrayOrList,
         *,
         return_carry: bool | None = None,
+        return_states: bool | None = None,
         key: Array | None = None,
         deterministic: bool | None = None,
         **keywords: Any,
     ) -> Any:
         """The outputs, or `(carry, outputs)` with `return_carry`. Takes the keywords of `rnnkit.RNN.apply`.
 
-        Without `key`, each call draws a new one from the `"dropout"` stream.
+        With `return_states` it returns all three results of `apply`. Without `key`, each call draws
+        a new one from the `"dropout"` stream.
         """
         return_carry = self.return_carry if return_carry is None else return_carry
         shapes.check_flag("return_carry", return_carry)
         rnn, inputs = self.functional(), shapes.features_last("xs", xs)
         params = self._params(rnn, inputs.shape[-1])
-        carry, ys = rnn.apply(params, inputs, **self._dropout(rnn, key, deterministic), **keywords)
-        return (carry, ys) if return_carry else ys
+        return_states = self.return_states if return_states is None else return_states
+        dropout = self._dropout(rnn, key, deterministic)
+        results = rnn.apply(params, inputs, return_states=return_states, **dropout, **keywords)
+        return results if return_carry or return_states else results[1]
 
     def step(
         self,
@@ -76,6 +82,8 @@ class _Layer(nn.Module, _Options):
     ) -> tuple[Carry, Array]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
         rnn, inputs = self.functional(), shapes.features_last("x", x)
+        if key is None and not self.is_initializing():
+            layers.check_step_can_draw(rnn, self.deterministic if deterministic is None else deterministic)
         params = self._params(rnn, inputs.shape[-1])
         return rnn.step(params, carry, inputs, **self._dropout(rnn, key, deterministic), **keywords)
 
@@ -121,9 +129,14 @@ class _Layer(nn.Module, _Options):
 
 
 class RNN(_Layer):
-    """`rnnkit.RNN` as a module, with the same keywords. `deterministic` and `return_carry` set defaults."""
+    """`rnnkit.RNN` as a module, with the same keywords. Its flags set defaults for calls."""
 
     cell: Cell
+
+    @classmethod
+    def from_functional(cls, rnn: layers.RNN, **changes: Any) -> "RNN":
+        """The module that runs `rnn`. Its variables are `{"params": params}`."""
+        return cls(rnn.cell, **layers.options_of(rnn) | changes)
 
     @nn.nowrap
     def _make_cell(self) -> Cell:

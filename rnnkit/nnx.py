@@ -52,16 +52,34 @@ class RNN(nnx.Module):
     ) -> None:
         rnn = layers.RNN(cell, **options)
         shapes.check_count("in_features", in_features)
-        self.in_features = in_features
-        self.functional = rnn
-        self.deterministic = deterministic
         initializers = {role: _boxing(initializer) for role, initializer in rnn.initializers.items()}
         params = parameters.draw(
             rnn.layout(in_features), _stream(rngs, "params")(), initializers, rnn.param_dtype
         )
+        self._hold(rnn, in_features, params, rngs, deterministic)
+
+    @staticmethod
+    def from_functional(
+        rnn: layers.RNN, params: parameters.Params, *, rngs: nnx.Rngs | None = None, **changes: Any
+    ) -> "RNN":
+        """The module that runs `rnn` with `params`. With dropout it needs `rngs`, or a key in each call."""
+        deterministic = changes.pop("deterministic", False)
+        options = layers.options_of(rnn) | changes
+        rnn, in_features = layers.RNN(rnn.cell, **options), parameters.in_features_of(params)
+        params = jax.tree.map(jnp.asarray, parameters.check(params, rnn.layout(in_features), in_features))
+        module = RNN.__new__(RNN)
+        module._hold(rnn, in_features, params, rngs, deterministic)
+        return module
+
+    def _hold(
+        self, rnn: layers.RNN, in_features: int, params: Any, rngs: nnx.Rngs | None, deterministic: bool
+    ) -> None:
+        self.in_features = in_features
+        self.functional = rnn
+        self.deterministic = deterministic
         for name, layer in params.items():
             setattr(self, name, _to_variables(layer))
-        self.rngs = _stream(rngs, "dropout").fork() if rnn.has_dropout else None
+        self.rngs = _stream(rngs, "dropout").fork() if rnn.has_dropout and rngs is not None else None
 
     @property
     def params(self) -> parameters.Params:
@@ -84,11 +102,12 @@ class RNN(nnx.Module):
     ) -> Any:
         """The outputs, or `(carry, outputs)` with `return_carry`. Takes the keywords of `rnnkit.RNN.apply`.
 
-        Without `key`, each training call draws a new one: from `rngs` if given, else from the layer's stream.
+        With `return_states` it returns all three results of `apply`. Without `key`, each training call draws
+        a new one: from `rngs` if given, else from the layer's stream.
         """
         shapes.check_flag("return_carry", return_carry)
-        carry, ys = self._run(self.functional.apply, key, deterministic, rngs, xs, **keywords)
-        return (carry, ys) if return_carry else ys
+        results = self._run(self.functional.apply, key, deterministic, rngs, xs, **keywords)
+        return results if return_carry or keywords.get("return_states") else results[1]
 
     def step(
         self,
@@ -101,6 +120,10 @@ class RNN(nnx.Module):
         **keywords: Any,
     ) -> tuple[Carry, Array]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
+        if key is None:
+            layers.check_step_can_draw(
+                self.functional, self.deterministic if deterministic is None else deterministic
+            )
         return self._run(self.functional.step, key, deterministic, rngs, carry, x, **keywords)
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -120,13 +143,17 @@ class RNN(nnx.Module):
         rngs: Rngs | None,
         *args: Any,
         **keywords: Any,
-    ) -> tuple[Carry, Array]:
+    ) -> Any:
         run = functools.partial(method, self.params, *args, **keywords)
         deterministic = self.deterministic if deterministic is None else deterministic
         shapes.check_flag("deterministic", deterministic)
-        if key is not None or self.rngs is None or deterministic:
+        if key is not None or deterministic or not self.functional.has_dropout:
             return run(key=key, deterministic=deterministic)
         stream = self.rngs if rngs is None else _stream(rngs, "dropout")
+        if stream is None:
+            raise ValueError(
+                "this layer has dropout and no RNG stream: pass rngs= or key= to train, or call eval()"
+            )
         count = stream.count[...]
         try:
             return run(key=stream())

@@ -54,6 +54,16 @@ def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np
     return jax.tree.map(join, *blocks)  # Keeps any box of partitioning metadata around the array.
 
 
+def in_features_of(params: Any) -> int:
+    """The width of the inputs that a parameter tree was made for."""
+    try:
+        return len(params["layer_0"]["forward"]["kernel"])
+    except (KeyError, TypeError):
+        raise ValueError(
+            f'params must hold params["layer_0"]["forward"]["kernel"], but is {jax.tree.structure(params)}'
+        ) from None
+
+
 def check(params: Any, layout: Any, in_features: int, path: str = "params") -> Any:
     """`params` as plain nested dicts, if it has exactly the names and shapes of `layout`."""
     if isinstance(layout, Weight):

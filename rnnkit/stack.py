@@ -1,8 +1,8 @@
-"""Runs checked arguments through every layer and direction, with masks, resets and dropout."""
+"""One checked call, as one jitted function: from a carry and flags to the layers' operands, and back."""
 
-import dataclasses
 import functools
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +10,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from rnnkit import backends, shapes, sharding, steps
-from rnnkit.backends import Operands, Recurrence, Schedule
-from rnnkit.carry import Carry, zero_carry
-from rnnkit.cells import Cell, State, Weights
+from rnnkit import checkpointing, layering, regularizers, shapes, sharding, steps
+from rnnkit.carry import Carry, fresh_carry
+from rnnkit.cells import State
+from rnnkit.layering import Plan, Slot, Timeline
 from rnnkit.parameters import Params
-from rnnkit.precision import Matmul, cast
-from rnnkit.rng import bits, masks
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """All that is static about a call. Equal plans share one compiled program."""
-
-    cell: Cell
-    directions: tuple[tuple[str, bool], ...]
-    """The name of each direction's parameters, and whether it runs in reverse."""
-    rates: tuple[float, ...]
-    """The dropout rate on the input of each layer."""
-    matmul: Matmul
-    implementation: str
-    time_axis: int
-    audit_site: str | None
-    """The caller's line, during an audit."""
+from rnnkit.precision import cast
+from rnnkit.rng import auditing, masks
 
 
 class Call(NamedTuple):
@@ -50,12 +34,13 @@ class Call(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run(plan: Plan, call: Call) -> tuple[Carry, Array]:
-    """The final carry and the outputs."""
+def run(plan: Plan, call: Call) -> Any:
+    """The final carry, the outputs, and if the plan asks for it the carry after every step."""
 
-    def sharded_like_inputs() -> tuple[PartitionSpec, PartitionSpec]:
+    def sharded_like_inputs() -> tuple[PartitionSpec, ...]:
         spec = sharding.spec_of(call.xs)[:-1]
-        return PartitionSpec(*shapes.without(spec, plan.time_axis)), PartitionSpec(*spec)
+        by_step = [PartitionSpec(*spec)] * (2 if plan.returns_states else 1)
+        return PartitionSpec(*shapes.without(spec, plan.time_axis)), *by_step
 
     return sharding.compiler_sharded(functools.partial(_run, plan), (call,), sharded_like_inputs)
 
@@ -68,55 +53,91 @@ def run_step(plan: Plan, call: Call) -> tuple[Carry, Array]:
     return final, ys[0]
 
 
-def _run(plan: Plan, call: Call) -> tuple[Carry, Array]:
+def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     axis, wide, shape = plan.time_axis, plan.matmul.accumulator, call.xs.shape[:-1]
-    batch_shape = shapes.without(shape, axis)
-    fresh = zero_carry(plan.cell.state_features(), len(plan.rates) * len(plan.directions), batch_shape, wide)
+    fresh = fresh_carry(plan.cell, len(plan.slots), shapes.without(shape, axis), wide)
     initial = call.initial_carry or fresh
-    states, reset_states = iter(initial.states), iter((call.reset_to or fresh).states)
     mask = steps.within_lengths(call.mask, call.seq_lengths, shape, axis)
     resets = None if call.resets is None else steps.within_lengths(call.resets, call.seq_lengths, shape, axis)
-    if call.key is not None:
-        places = masks.locate(call.key, call.example_ids, initial.position, mask, call.xs, axis)
+    counters = regularizers.Counters(
+        steps.positions(initial.position, mask, shape, axis), steps.totals(initial.segment, resets, axis)
+    )
+    examples = _identify(plan, call, counters.positions, mask)
+    timeline = layering.make_timeline(plan, mask, resets, counters)
 
-    xs, finals = steps.zero_padding(cast(call.xs, wide), mask), []
-    for layer, rate in enumerate(plan.rates):
-        if rate:
-            site = plan.audit_site and f"{plan.audit_site}, input of layer {layer}"
-            xs = masks.apply(xs, rate, places, bits.Tag.STEP_DROPOUT, layer, site)
-        outputs = []
-        for name, reverse in plan.directions:
-            weights, state, reset_to = call.params[f"layer_{layer}"][name], next(states), next(reset_states)
-            final, hs = _run_direction(plan, reverse, weights, state, reset_to, xs, Schedule(mask, resets))
-            finals.append(final)
-            outputs.append(hs)
-        xs = steps.zero_padding(jnp.concatenate(outputs, axis=-1), mask)
+    reset_to = dict(zip(plan.slots, (call.reset_to or fresh).states, strict=True))
+    weights = {
+        slot: (_arrange(plan, slot, call.params, examples), None if resets is None else cast(state, wide))
+        for slot, state in reset_to.items()
+    }
+    states = dict(zip(plan.slots, cast(initial.states, wide), strict=True))
+    xs = call.xs if jnp.issubdtype(call.xs.dtype, jnp.floating) else cast(call.xs, wide)
+    arrays = weights, states, xs, timeline, examples
+    finals, ys, history = _run_layers(plan, *sharding.vary_over(arrays, sharding.varying_axes(arrays)))
 
     position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
     segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
-    return Carry(tuple(finals), position, segment), xs.astype(plan.matmul.operand)
+    carry = Carry(tuple(finals[slot] for slot in plan.slots), position, segment)
+    if not plan.returns_states:
+        return carry, ys
+    positions = counters.positions + (1 if mask is None else mask.astype(np.int32))
+    segments = jnp.broadcast_to(counters.segments, shape)
+    return carry, ys, Carry(tuple(history[slot] for slot in plan.slots), positions, segments)
 
 
-def _run_direction(
-    plan: Plan, reverse: bool, params: Weights, state: State, reset_to: State, xs: Array, schedule: Schedule
-) -> tuple[State, Array]:
-    mask, resets = jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.time_axis, 0), schedule)
-    if reverse and resets is not None:
-        # A reset at t cuts between t - 1 and t, so running backwards it comes before step t - 1.
-        resets = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
-    weights = dict(plan.cell.arrange(params))
-    operands = Operands(
-        kernel=weights.pop("kernel"),
-        bias=weights.pop("bias", None),
-        matrices={name: weight for name, weight in weights.items() if weight.ndim == 2},
-        vectors={name: weight for name, weight in weights.items() if weight.ndim == 1},
-        state=state,
-        reset_to=None if resets is None else reset_to,
-        xs=xs,
-    )
+def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> masks.Examples | None:
+    """The address of each row, if the call draws masks."""
+    if call.key is None:
+        return None
+    by_example = plan.rates.by_example
+    examples = masks.identify(call.key, call.example_ids, call.xs, plan.time_axis, by_example=by_example)
+    # Weight dropout alone needs no ids. Without them, a shard or a lone row cannot say which example it is.
+    numbered = call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
+    if plan.audit_site is not None and numbered:
+        # A mask that lasts is logged at each position, so that a later chunk does not count as reuse.
+        names = tuple(name for name, _ in plan.directions)
+        for name, site in regularizers.sites(plan.rates, names, examples.key).items():
+            where, keys = f"{plan.audit_site}, {name}", examples.keys_below(site)
+            auditing.note_masks(where, examples.key, keys, examples.ids, positions, mask, call.xs)
+    return examples
+
+
+def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | None) -> Any:
+    layer, direction = slot
     # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
-    arrays = cast(operands, plan.matmul.accumulator), Schedule(mask, resets)
-    recurrence = Recurrence(plan.cell, plan.matmul, reverse, plan.time_axis)
-    return backends.BACKENDS[plan.implementation].run(
-        recurrence, *sharding.vary_over(arrays, sharding.varying_axes(arrays))
-    )
+    weights = cast(params[f"layer_{layer}"][plan.directions[direction][0]], plan.matmul.accumulator)
+    if examples is not None and plan.rates.weight:
+        weights = regularizers.drop_weights(plan.rates, slot, plan.cell, weights, examples.key)
+    return dict(plan.cell.arrange(weights))
+
+
+def _run_layers(
+    plan: Plan, weights: Any, states: Any, xs: Array, timeline: Timeline, examples: masks.Examples | None
+) -> checkpointing.Results:
+    function, length = functools.partial(layering.run, plan), xs.shape[plan.time_axis]
+    # A length that is symbolic, under jax.export, cannot be cut into windows.
+    if plan.checkpoint_every is None or not isinstance(length, int) or length <= plan.checkpoint_every:
+        return function(weights, states, xs, timeline, examples)
+
+    # Layers that run one way go through each window together, so nothing between them spans the sequence.
+    stages = [[plan.slots]]
+    if len(plan.directions) > 1:
+        stages = [
+            [[slot] for slot in pair] for _, pair in itertools.groupby(plan.slots, lambda slot: slot[0])
+        ]
+    reverse = [reverse for _, reverse in plan.directions]
+    finals: dict[Slot, State] = {}
+    history: dict[Slot, State] = {}
+    for stage in stages:
+        sweeps = [
+            checkpointing.Sweep(*({slot: tree[slot] for slot in slots} for tree in (weights, states)))
+            for slots in stage
+        ]
+        results = checkpointing.run(
+            function, plan.checkpoint_every, plan.time_axis, reverse, (sweeps, xs), (timeline, examples)
+        )
+        xs = results.ys
+        for state, past in zip(results.state, results.history, strict=True):
+            finals |= state
+            history |= past
+    return checkpointing.Results(finals, xs, history)

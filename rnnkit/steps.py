@@ -29,6 +29,28 @@ def positions(start: Array | int, mask: Array | None, shape: Shape, time_axis: i
     return before + (jnp.expand_dims(start, time_axis) if jnp.ndim(start) else start)
 
 
+def totals(start: Array, flags: Array | None, time_axis: int) -> Array:
+    """Each row's `start`, plus its true flags up to and including each step. With no flags, for one step."""
+    start = jnp.expand_dims(start, time_axis)
+    return start if flags is None else start + jnp.cumsum(flags, time_axis, dtype=np.int32)
+
+
+def resets_in_running_order(resets: Array, reverse: bool, time_axis: int) -> Array:
+    """A reset at t cuts between t - 1 and t, so running backwards it comes before step t - 1."""
+    if not reverse:
+        return resets
+    shift = [(-1, 1, 0) if axis == time_axis else (0, 0, 0) for axis in range(resets.ndim)]
+    return lax.pad(resets, False, shift)
+
+
+def truncations(every: int, mask: Array | None, shape: Shape, reverse: bool, time_axis: int) -> Array:
+    """True at the steps that are run first after a boundary between groups of `every` real steps."""
+    real = jnp.ones(shape, bool) if mask is None else mask
+    before = positions(0, mask, shape, time_axis) + reverse
+    count = real.sum(time_axis, dtype=np.int32, keepdims=True)
+    return real & (before % every == 0) & (before > 0) & (before < count)
+
+
 def zero_padding(xs: Array, mask: Array | None) -> Array:
     """A select, because a product would let NaN through."""
     return xs if mask is None else jnp.where(mask[..., None], xs, 0)

@@ -11,7 +11,18 @@ import rnnkit
 
 
 def compare(
-    cell, rnn, xs, mask, resets, lengths, *, every_entry=False, tolerance=1e-5, compiler_options=None
+    cell,
+    rnn,
+    xs,
+    mask,
+    resets,
+    lengths,
+    *,
+    every_entry=False,
+    tolerance=1e-5,
+    compiler_options=None,
+    deterministic=False,
+    return_states=False,
 ):
     """Returns a function that computes the checked arrays again."""
     batch, steps, features = xs.shape
@@ -23,7 +34,7 @@ def compare(
     }
 
     def ours(args):
-        carry, ys = rnn.apply(
+        carry, ys, *history = rnn.apply(
             args["params"],
             args["xs"],
             initial_carry=rnn.initialize_carry((batch,), **args["state"]),
@@ -32,23 +43,20 @@ def compare(
             resets=resets,
             key=KEY,
             seq_lengths=lengths,
+            deterministic=deterministic,
+            return_states=return_states,
         )
-        return parts(carry), ys
+        return parts(carry), ys, *map(parts, history)
 
     within = np.arange(steps) < (np.full(batch, steps) if lengths is None else lengths)[:, None]
     real = within if mask is None else within & mask
     cuts = np.zeros_like(within) if resets is None else within & resets
 
-    rates = [rnn.input_dropout_rate, *[rnn.dropout_rate] * (rnn.num_layers - 1)]
-    positions, key = np.cumsum(real, axis=1) - real, np.asarray(jax.random.key_data(KEY))
-    scales = [
-        oracle.keep(key, rate, layer, range(batch), positions, rnn.out_features if layer else features)
-        / (1 - rate)
-        for layer, rate in enumerate(rates)
-    ]
+    key = None if deterministic else np.asarray(jax.random.key_data(KEY))
+    options = oracle.Options(key, *(getattr(rnn, name) for name in oracle.Options._fields[1:]))
 
     def theirs(args):
-        return oracle.run(cell, **args, mask=real, resets=cuts, reverse=rnn.reverse, scales=scales)
+        return oracle.run(cell, **args, mask=real, resets=cuts, options=options)[: 2 + return_states]
 
     @functools.partial(jax.jit, compiler_options=compiler_options)
     def with_gradients(args, weights):

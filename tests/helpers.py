@@ -13,6 +13,14 @@ LAYERS = {
     "tanh": rnnkit.Elman,
     "relu": functools.partial(rnnkit.Elman, activation="relu"),
 }
+REGULARIZED = {
+    "num_layers": 2,
+    "input_dropout_rate": 0.2,
+    "dropout_rate": 0.3,
+    "recurrent_dropout_rate": 0.25,
+    "weight_dropout_rate": 0.2,
+    "zoneout_rate": 0.15,
+}
 KEY = jax.random.key(7)
 ONES = np.ones((2, 5, 32), np.float32)
 SHOW = {
@@ -45,7 +53,10 @@ def parts(carry):
 
 
 def random_parts(rnn, batch_shape, seed=1):
-    return random_like(jax.eval_shape(lambda: parts(rnn.initialize_carry(batch_shape))), seed)
+    state = random_like(jax.eval_shape(lambda: parts(rnn.initialize_carry(batch_shape))), seed)
+    return {
+        name: 1 + abs(part) if name == "n" else part for name, part in state.items()
+    }  # sLSTM divides by n.
 
 
 def score(result):

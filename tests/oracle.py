@@ -4,6 +4,7 @@ Derivatives come from the complex step, `Im f(x + ih v) / h`, which is exact to 
 """
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,23 +13,51 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def lstm(p, state, x):
-    i, f, g, o = np.split(x @ p["kernel"] + state["h"] @ p["recurrent_kernel"] + p.get("bias", 0), 4)
-    c = sigmoid(f) * state["c"] + sigmoid(i) * np.tanh(g)
-    return {"h": sigmoid(o) * np.tanh(c), "c": c}
+def norm(p, scale, a, part=slice(None)):
+    """Layer normalisation, if the parameters have this scale."""
+    if scale not in p:
+        return a
+    return (a - a.mean()) / np.sqrt(((a - a.mean()) ** 2).mean() + 1e-5) * p[scale][part]
 
 
-def gru(p, state, x, reset_after=True):
-    h = state["h"]
-    a_r, a_z, a_n = np.split(x @ p["kernel"] + p.get("bias", 0), 3)
-    u_r, u_z, u_n = np.split(p["recurrent_kernel"], 3, axis=1)
-    r, z = sigmoid(a_r + h @ u_r), sigmoid(a_z + h @ u_z)
-    n = np.tanh(a_n + (r * (h @ u_n + p.get("candidate_bias", 0)) if reset_after else (r * h) @ u_n))
+# In each cell, `kept` is the recurrent dropout's factor.
+def lstm(p, state, x, kept):
+    a = norm(p, "input_scale", x @ p["kernel"]) + p.get("bias", 0)
+    i, f, g, o = np.split(a + norm(p, "recurrent_scale", (kept * state["h"]) @ p["recurrent_kernel"]), 4)
+    p_i, p_f, p_o = np.split(p["peepholes"], 3) if "peepholes" in p else (0, 0, 0)
+    c = sigmoid(f + p_f * state["c"]) * state["c"] + sigmoid(i + p_i * state["c"]) * np.tanh(g)
+    h = sigmoid(o + p_o * c) * np.tanh(norm(p, "cell_scale", c) + p.get("cell_bias", 0))
+    return {"h": h @ p["projection_kernel"] if "projection_kernel" in p else h, "c": c}
+
+
+def gru(p, state, x, kept, reset_after=True):
+    h, bias = state["h"], p.get("bias", np.zeros(p["kernel"].shape[1]))
+    gates, candidate = slice(2 * len(h)), slice(2 * len(h), None)
+
+    def from_x(part):
+        return norm(p, "input_scale", x @ p["kernel"][:, part], part) + bias[part]
+
+    def from_h(rows, part):
+        return norm(p, "recurrent_scale", (kept * rows) @ p["recurrent_kernel"][:, part], part)
+
+    r, z = np.split(sigmoid(from_x(gates) + from_h(h, gates)), 2)
+    h_n = r * (from_h(h, candidate) + p.get("candidate_bias", 0)) if reset_after else from_h(r * h, candidate)
+    n = np.tanh(from_x(candidate) + h_n)
     return {"h": n + z * (h - n)}
 
 
-def elman(p, state, x, activation=np.tanh):
-    return {"h": activation(x @ p["kernel"] + state["h"] @ p["recurrent_kernel"] + p.get("bias", 0))}
+def elman(p, state, x, kept, activation=np.tanh):
+    a = norm(p, "scale", x @ p["kernel"] + (kept * state["h"]) @ p["recurrent_kernel"])
+    return {"h": activation(a + p.get("bias", 0))}
+
+
+def slstm(p, state, x, kept):
+    """Beck et al. (2024), with an exponential forget gate. The maximum is chosen by real parts."""
+    i, f, z, o = np.split(x @ p["kernel"] + (kept * state["h"]) @ p["recurrent_kernel"] + p.get("bias", 0), 4)
+    m = np.where((f + state["m"]).real > i.real, f + state["m"], i)
+    c = np.exp(f + state["m"] - m) * state["c"] + np.exp(i - m) * np.tanh(z)
+    n = np.exp(f + state["m"] - m) * state["n"] + np.exp(i - m)
+    return {"h": sigmoid(o) * c / n, "c": c, "n": n, "m": m}
 
 
 CELLS = {
@@ -37,45 +66,91 @@ CELLS = {
     "gru_before": lambda *args: gru(*args, reset_after=False),
     "tanh": elman,
     "relu": lambda *args: elman(*args, activation=lambda a: a * (a.real > 0)),
+    "slstm": slstm,
 }
 
 
-def run_row(cell, p, xs, state, reset_to, mask, resets, backwards):
-    ys = [np.zeros_like(state["h"])] * len(xs)
+class Options(NamedTuple):
+    """A layer's options of these names. With no key, the call is deterministic."""
+
+    key: object = None
+    reverse: bool = False
+    dropout_rate: float = 0
+    input_dropout_rate: float = 0
+    dropout_mode: str = "step"
+    recurrent_dropout_rate: float = 0
+    weight_dropout_rate: float = 0
+    zoneout_rate: float = 0
+    truncate_every: int | None = None
+
+
+def run_row(cell, p, xs, state, reset_to, mask, resets, backwards, kept, renewed, every):
+    """The final state, and the state after each step. Dropping the imaginary part stops a derivative."""
+    history, previous = [None] * len(xs), None
     for t in reversed(range(len(xs))) if backwards else range(len(xs)):
         if resets[t] and not backwards:
             state = reset_to
         if mask[t]:
-            state = cell(p, state, xs[t])
-            ys[t] = state["h"]
+            group = mask[:t].sum() // (every or len(xs))
+            just_reset = resets[t + 1 : t + 2].any() if backwards else resets[t]
+            if previous not in (None, group) and not just_reset:
+                state = {k: v.real for k, v in state.items()}
+            new, previous = cell(p, state, xs[t], kept[t]), group
+            state = {k: renewed[k][t] * new[k] + (1 - renewed[k][t]) * state[k] for k in state}
+        history[t] = state
         if resets[t] and backwards and t > 0:
             state = reset_to
-    return state, ys
+    return state, history
 
 
-def run(cell, params, xs, state, reset_to, mask, resets, reverse=False, scales=None):
-    """Returns `(state, ys)`. States are dicts of `[layers * directions, B, H]`; `xs` is `[B, T, F]`.
+def run(cell, params, xs, state, reset_to, mask, resets, options=None, ids=None):
+    """Returns `(state, ys, history)`.
 
-    `scales[layer]` multiplies that layer's input.
+    States are dicts of `[layers * directions, B, H]`, to which `history` adds time. `xs` is `[B, T, F]`.
     """
-    finals, index = [], 0
+    options = options or Options()
+    key, ids = options.key, ids or range(len(xs))
+    positions, segments = np.cumsum(mask, axis=1) - mask, np.cumsum(resets, axis=1)
+
+    def factor(rate, layer, counters, units, *address):
+        if key is None:
+            return np.ones((*mask.shape, units))
+        return keep(key, rate, layer, ids, counters, units, *address) / ((1 - rate) or 1)
+
+    finals, histories = [], []
     for layer in range(len(params)):
-        if scales is not None:
-            xs = xs * scales[layer]
+        counters, kind = (positions, 0x726E0001) if options.dropout_mode == "step" else (segments, 0x726E0003)
+        rate = options.dropout_rate if layer else options.input_dropout_rate
+        xs = xs * factor(rate, layer, counters, xs.shape[-1], kind)
         outputs = []
-        for direction in ("forward", "backward"):
-            if (p := params[f"layer_{layer}"].get(direction)) is None:
+        for direction, name in enumerate(("forward", "backward")):
+            if (p := params[f"layer_{layer}"].get(name)) is None:
                 continue
+            widths, rate = {k: v.shape[-1] for k, v in state.items()}, options.zoneout_rate
+            kept = factor(options.recurrent_dropout_rate, layer, segments, widths["h"], 0x726E0004, direction)
+            renewed = {k: np.full((*mask.shape, 1), 1 - rate) for k in state}
+            if key is not None:
+                renewed = {
+                    k: keep(key, rate, layer, ids, positions, widths[k], 0x726E0006, direction, k)
+                    for k in state
+                }
+                kernel, rate = p["recurrent_kernel"], options.weight_dropout_rate
+                kernel = kernel * keep_weights(key, rate, layer, direction, kernel.shape) / ((1 - rate) or 1)
+                p = p | {"recurrent_kernel": kernel}
             rows = []
             for b in range(len(xs)):
-                start, restart = ({k: v[index, b] for k, v in s.items()} for s in (state, reset_to))
-                backwards = reverse or direction == "backward"
-                rows.append(run_row(CELLS[cell], p, xs[b], start, restart, mask[b], resets[b], backwards))
+                start, restart = ({k: v[len(finals), b] for k, v in s.items()} for s in (state, reset_to))
+                flags = mask[b], resets[b], options.reverse or name == "backward"
+                masks = kept[b], {k: v[b] for k, v in renewed.items()}
+                rows.append(
+                    run_row(CELLS[cell], p, xs[b], start, restart, *flags, *masks, options.truncate_every)
+                )
             finals.append({k: [final[k] for final, _ in rows] for k in state})
-            outputs.append(np.array([ys for _, ys in rows]))
-            index += 1
+            histories.append({k: [[s[k] for s in history] for _, history in rows] for k in state})
+            outputs.append(np.array(histories[-1]["h"]) * mask[..., None])
         xs = np.concatenate(outputs, axis=-1)
-    return {k: np.array([final[k] for final in finals]) for k in state}, xs
+    final, history = ({k: np.array([s[k] for s in states]) for k in state} for states in (finals, histories))
+    return final, xs, history
 
 
 def slope(function, x, direction):
@@ -104,10 +179,16 @@ def named(key, name):
     return threefry(key, int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little"))
 
 
-def keep(key, rate, layer, ids, positions, units, kind=0x726E0001):
+def keep(key, rate, layer, ids, positions, units, kind=0x726E0001, direction=0, name=None):
     """The mask `[B, T, units]` as docs/randomness.md defines it, for `ids [B]` and `positions [B, T]`."""
-    rows = threefry(threefry(key, kind, 2 * layer), 0x726E0000, np.asarray(ids)[:, None, None])
+    site = threefry(key, kind, 2 * layer + direction)
+    rows = threefry(named(site, name) if name else site, 0x726E0000, np.asarray(ids)[:, None, None])
     return threefry(rows, np.asarray(positions)[:, :, None], np.arange(units))[0] >= round(rate * 2**32)
+
+
+def keep_weights(key, rate, layer, direction, shape):
+    site = named(threefry(key, 0x726E0005, 2 * layer + direction), "recurrent_kernel")
+    return threefry(site, np.arange(shape[0])[:, None], np.arange(shape[1]))[0] >= round(rate * 2**32)
 
 
 def draw(seed, step, site, count):

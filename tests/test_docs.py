@@ -7,6 +7,7 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
+PEERS = {"keras", "onnx", "onnxruntime", "safetensors", "torch"}
 
 
 def snippets(path):
@@ -21,10 +22,14 @@ PAGES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_the_snippets_run(page):
+def test_the_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
     for snippet in snippets(page):
         if "from flax import nnx" in snippet:
             pytest.importorskip("flax.nnx", exc_type=ImportError)
+        for module in PEERS & set(re.findall(r"^(?:import|from) (\w+)", snippet, re.MULTILINE)):
+            pytest.importorskip(module)
         exec(compile(snippet, str(page), "exec"), names)

@@ -45,14 +45,10 @@ def test_masks_are_the_documented_function_of_their_address(options, implementat
     mask, resets = normal(1, 3, 6) < 0.7, normal(2, 3, 6) > 1
     carry, ys = rnn.apply(params, xs, key=KEY, example_ids=ids, mask=mask, resets=resets)
 
-    positions = np.cumsum(mask, axis=1) - mask
-    scales = [
-        oracle.keep((0, 7), rate, layer, ids, positions, units) / (1 - rate)
-        for layer, (rate, units) in enumerate([(0.2, 3), (0.4, rnn.out_features), (0.4, rnn.out_features)])
-    ]
     zeros = {name: np.zeros(part.shape) for name, part in parts(carry).items()}
+    rates = oracle.Options((0, 7), rnn.reverse, dropout_rate=0.4, input_dropout_rate=0.2)
     assert_close(
-        (parts(carry), ys), oracle.run("lstm", params, xs, zeros, zeros, mask, resets, rnn.reverse, scales)
+        (parts(carry), ys), oracle.run("lstm", params, xs, zeros, zeros, mask, resets, rates, ids)[:2]
     )
 
 

@@ -81,7 +81,9 @@ ROOMS = [
     ["rng"],
     ["cells"],
     ["backends", "carry", "parameters"],
-    ["stack", "serialization", "linen_keys"],
+    ["regularizers", "checkpointing", "serialization", "linen_keys"],
+    ["layering"],
+    ["stack"],
     ["layers"],
     ["linen", "nnx", "convert", "testing", "__main__"],
 ]

@@ -3,12 +3,12 @@ import numpy as np
 
 from rnnkit import LSTMCell
 from rnnkit.backends import Recurrence
-from rnnkit.backends.xla import tuning, windows
+from rnnkit.backends.xla import tuning
 
 
 def cut(steps, batch, width, reverse=False):
     xs = jax.ShapeDtypeStruct((batch, steps, 1), "float32")
-    return windows.cut(Recurrence(LSTMCell(width), None, False, 1), tuning.CPU, xs, reverse)
+    return tuning.cut(Recurrence(LSTMCell(width), None, False, 1), tuning.CPU, xs, reverse)
 
 
 def test_windows_cover_every_step_once_and_in_order():

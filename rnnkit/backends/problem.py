@@ -1,13 +1,16 @@
 """What a back end is asked to run: one layer in one direction."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from rnnkit.cells import Cell, Gates, Ops, State, Weights
+from rnnkit import shapes
+from rnnkit.cells import Cell, Gates, Ops, State, Weights, checks
 from rnnkit.precision import Matmul
+from rnnkit.rng import masks
 
 
 class Refusal(ValueError):
@@ -53,6 +56,12 @@ class Schedule(NamedTuple):
     """False: the step leaves the state as it is."""
     resets: Array | None
     """True: the state is reset before the step, in the order that steps are run."""
+    cuts: Array | None = None
+    """True: no gradient reaches the state from before the step."""
+    recurrent_keep: Array | None = None
+    """For each unit of `h`. False: it is dropped from the recurrent matmul."""
+    zoneout_keep: State | None = None
+    """For each unit of the state. False: it ignores its new value."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +73,14 @@ class Recurrence:
     reverse: bool
     time_axis: int
     """Of the inputs and the outputs."""
+    recurrent_dropout_rate: float = 0.0
+    zoneout_rate: float = 0.0
+    """With no masks in the schedule, the state takes its expectation."""
+    outputs_state: bool = False
+
+    def output(self, state: State) -> Any:
+        """What a step adds to the outputs."""
+        return state if self.outputs_state else state["h"]
 
     def split_gates(self, joined: Array) -> Gates:
         return tuple(jnp.split(joined, self.cell.gates, axis=-1))
@@ -77,12 +94,41 @@ class Recurrence:
     def advance(
         self, state: State, inputs: Gates, vectors: Weights, reset_to: State | None, now: Schedule, ops: Ops
     ) -> State:
-        """One step: the reset, the cell's update, then the mask."""
+        """One step: the cut, the reset, the cell's update, zoneout, then the mask."""
+        if now.cuts is not None:
+            state = _select_rows(now.cuts, lax.stop_gradient(state), state)
         if now.resets is not None:
             assert reset_to is not None
             state = _select_rows(now.resets, reset_to, state)
-        updated = self.cell.update(state, inputs, vectors, ops)
+        if now.recurrent_keep is not None:
+            ops = cast(Ops, _DroppingOps(ops, self, now.recurrent_keep))
+        updated = self.cell.update(dict(state), inputs, vectors, ops)
+        checks.check_update(self.cell, state, updated)
+        if now.zoneout_keep is not None:
+            updated = jax.tree.map(jnp.where, now.zoneout_keep, updated, state)
+        elif rate := self.zoneout_rate:
+            updated = jax.tree.map(lambda new, old: (1 - rate) * new + rate * old, updated, state)
         return updated if now.mask is None else _select_rows(now.mask, updated, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class _DroppingOps:
+    """An executor's `Ops`, with recurrent dropout."""
+
+    ops: Ops
+    recurrence: Recurrence
+    keep: Array
+
+    def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        if name in self.recurrence.cell.recurrent_matrices():
+            shapes.check_shape(
+                f"the rows for {name!r}", rows.shape, self.keep.shape, "h's, for recurrent dropout"
+            )
+            rows = masks.drop(rows, self.keep, self.recurrence.recurrent_dropout_rate)
+        return self.ops.dot(name, rows, gates)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ops, name)
 
 
 def spread_over_rows(vectors: Weights, state: State) -> Weights:

@@ -1,6 +1,7 @@
 """The plainest scan: all the work inside the loop, and every derivative left to JAX."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ class PlainOps:
     matrices: Weights
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        if name not in self.matrices:
+            raise ValueError(f"the cell multiplies by {name!r}, but its matrices are {list(self.matrices)}")
         return tuple(jnp.split(self.matmul(rows, self.matrices[name]), gates, axis=-1))
 
     def sigmoid(self, x: Array) -> Array:
@@ -35,18 +38,18 @@ class PlainOps:
         return normalization.normalize(parts)[0]
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
-    """The final state, and `h` after every step."""
+def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Any]:
+    """The final state, and the output of every step."""
     ops = PlainOps(recurrence.matmul, operands.matrices)
 
-    def step(state: State, at_step: tuple[Array, Schedule]) -> tuple[State, Array]:
+    def step(state: State, at_step: tuple[Array, Schedule]) -> tuple[State, Any]:
         x, now = at_step
         projected = recurrence.split_gates(recurrence.matmul(x, operands.kernel))
         inputs = recurrence.add_bias(projected, operands.bias)
         vectors = spread_over_rows(operands.vectors, state)
         state = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
-        return state, state["h"]
+        return state, recurrence.output(state)
 
     xs = jnp.moveaxis(operands.xs, recurrence.time_axis, 0)
-    state, hs = lax.scan(step, operands.state, (xs, schedule), reverse=recurrence.reverse)
-    return state, jnp.moveaxis(hs, 0, recurrence.time_axis)
+    state, outputs = lax.scan(step, operands.state, (xs, schedule), reverse=recurrence.reverse)
+    return state, jax.tree.map(lambda part: jnp.moveaxis(part, 0, recurrence.time_axis), outputs)

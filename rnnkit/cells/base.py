@@ -65,6 +65,10 @@ class Cell(abc.ABC):
         """The width of each part of the state."""
         return {"h": self.features}
 
+    def initial_state(self) -> dict[str, float]:
+        """The value that a part of the state starts from, and is reset to, where that is not 0."""
+        return {}
+
     def weights(self, in_features: int) -> dict[str, Weight]:
         """The parameters. The executor applies `kernel` and `bias`; `update` uses the rest."""
         h_features = self.state_features()["h"]

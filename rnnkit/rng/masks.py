@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rnnkit import shapes, sharding, steps
-from rnnkit.rng import auditing, bits
+from rnnkit import shapes, sharding
+from rnnkit.rng import bits
 
 
-def check(key: Any, example_ids: Any, batch_shape: shapes.Shape, *, active: bool) -> Array | None:
+def check(
+    key: Any, example_ids: Any, batch_shape: shapes.Shape, *, active: bool, by_example: bool = True
+) -> Array | None:
     """Checks the key and the ids of a call. Returns the ids, or None where row numbers will do."""
     if key is not None:
         bits.check_key("key", key)
@@ -25,6 +27,12 @@ def check(key: Any, example_ids: Any, batch_shape: shapes.Shape, *, active: bool
         ids = shapes.integers("example_ids", ids, batch_shape, "one id for each row", 2**32 - 1)
     if not active:
         return None
+    if by_example:
+        _check_ids(key, ids, batch_shape)
+    return None if ids is None else ids.astype(np.uint32)
+
+
+def _check_ids(key: Array, ids: Array | None, batch_shape: shapes.Shape) -> None:
     axes = sharding.manual_axes()
     if ids is None and not batch_shape:
         raise ValueError(
@@ -40,46 +48,53 @@ def check(key: Any, example_ids: Any, batch_shape: shapes.Shape, *, active: bool
     constant = not any(isinstance(value, jax.core.Tracer) for value in (key, ids))
     if constant and not all(map(sharding.tracks_varying, axes)):
         raise _same_masks(f"the device axes {axes}", "shard")
-    return None if ids is None else ids.astype(np.uint32)
 
 
-class Places(NamedTuple):
-    """The parts of an address that all the dropout in one call shares. Arrays have time and batch axes."""
+class Examples(NamedTuple):
+    """The parts of an address that all the dropout in one call shares."""
 
     key: bits.Words
     ids: Array
-    """Of size 1 on the time axis."""
-    positions: Array
-    mask: Array | None
+    """With the batch axes, and a time axis of size 1."""
+
+    def keys_below(self, site: bits.Words) -> bits.Words:
+        """Each example's key."""
+        return bits.derive(site, bits.Tag.EXAMPLE, self.ids)
 
 
-def locate(
-    key: Array, ids: Array | None, start: Array, mask: Array | None, xs: Array, time_axis: int
-) -> Places:
-    """The place of each step of `xs`. Refuses ids and a key that repeat where `xs` does not."""
+def identify(
+    key: Array, ids: Array | None, xs: Array, time_axis: int, *, by_example: bool = True
+) -> Examples:
+    """The example in each row of `xs`. Refuses ids and a key that repeat where `xs` does not."""
     if ids is None:
         batch_shape = shapes.without(xs.shape[:-1], time_axis)
         ids = lax.iota(np.uint32, math.prod(batch_shape)).reshape(batch_shape)
-    if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, ids):
-        raise _same_masks(f"the shard_map axes {sorted(axes)}", "shard")
-    # An empty slice of booleans is mapped whenever xs is, costs nothing, and has no derivative.
-    ids = jnp.expand_dims(_refuse_unmapped(ids, key, xs[..., :0] == 0), time_axis)
-    return Places(bits.words_of(key), ids, steps.positions(start, mask, xs.shape[:-1], time_axis), mask)
+    if by_example:
+        if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, ids):
+            raise _same_masks(f"the shard_map axes {sorted(axes)}", "shard")
+        # An empty slice of booleans is mapped whenever xs is, costs nothing, and has no derivative.
+        ids = _refuse_unmapped(ids, key, xs[..., :0] == 0)
+    return Examples(bits.words_of(key), jnp.expand_dims(ids, time_axis))
 
 
-def apply(
-    xs: Array, rate: float, places: Places, kind: bits.Tag, layer: int, audit_site: str | None
-) -> Array:
-    """Dropout that is new at each position. Both directions of a layer share it, as direction 0."""
+def site_key(key: bits.Words, kind: bits.Tag, layer: int = 0, direction: int = 0) -> bits.Words:
+    """The key of one kind of dropout in one layer and direction."""
+    return bits.derive(key, kind, 2 * layer + direction)
+
+
+def keep(keys: bits.Words, counters: Array, units: int, rate: float) -> Array:
+    """`[*counters.shape, units]` booleans, each false with probability `rate`."""
+    shape = (*counters.shape, units)
     if rate == 1:
-        return jnp.zeros_like(xs)
-    rows = bits.derive(bits.derive(places.key, kind, 2 * layer), bits.Tag.EXAMPLE, places.ids)
-    if audit_site is not None:
-        auditing.note_masks(audit_site, places.key, rows, places.ids, places.positions, places.mask, xs)
-    units = lax.broadcasted_iota(np.uint32, xs.shape, xs.ndim - 1)
-    words = bits.word_at((rows[0][..., None], rows[1][..., None]), places.positions[..., None], units)
-    keep = words >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
-    return jnp.where(keep, xs * (1 / (1 - rate)), 0)
+        return jnp.zeros_like(counters[..., None], bool, shape)
+    low, high, counters = (jnp.broadcast_to(word, counters.shape)[..., None] for word in (*keys, counters))
+    words = bits.word_at((low, high), counters, lax.broadcasted_iota(np.uint32, shape, len(shape) - 1))
+    return words >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
+def drop(xs: Array, keep: Array, rate: float) -> Array:
+    """Zeroes what is not kept, and scales the rest so that the expectation stays."""
+    return jnp.where(keep, xs * (1 / (1 - rate) if rate < 1 else 0), 0)
 
 
 @jax.custom_batching.custom_vmap

@@ -77,9 +77,13 @@ def _run(rate: float, time_axis: int | None, site: str | None, key: Array, xs: A
         mask = steps.within_lengths(mask, lengths, xs.shape[:-1], axis)
         ys = steps.zero_padding(xs, mask)
         if rate:
-            places = masks.locate(key, ids, start, mask, xs, axis)
-            wide = ys.astype(accumulation_dtype(xs.dtype))
-            ys = masks.apply(wide, rate, places, bits.Tag.STANDALONE_DROPOUT, 0, site).astype(xs.dtype)
+            examples = masks.identify(key, ids, xs, axis)
+            positions = steps.positions(start, mask, xs.shape[:-1], axis)
+            keys = examples.keys_below(masks.site_key(examples.key, bits.Tag.STANDALONE_DROPOUT))
+            if site is not None and rate < 1:
+                auditing.note_masks(site, examples.key, keys, examples.ids, positions, mask, xs)
+            keep = masks.keep(keys, positions, xs.shape[-1], rate)
+            ys = masks.drop(ys.astype(accumulation_dtype(xs.dtype)), keep, rate).astype(xs.dtype)
         return ys.reshape(shape)
 
     return sharding.compiler_sharded(run, (key, xs, *rest), lambda: PartitionSpec(*sharding.spec_of(xs)))

@@ -1,14 +1,14 @@
 """The tuned scan: only the recurrent matmul and the gates run at every step.
 
-`forward` and `backward` hold the two passes, which work through time in the pieces that `windows` cuts.
-`tape` derives a backward step from the cell's update, and `tuning` holds what depends on the device.
+`forward` and `backward` hold the two passes, which work through time in windows.
+`tape` derives a backward step from the cell's update, and `tuning` holds what depends on device and size.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax import Array, lax
+from jax import lax
 
 from rnnkit.backends import reference
 from rnnkit.backends.derivatives import with_backward_pass
@@ -19,8 +19,8 @@ from rnnkit.backends.xla.forward import forward
 from rnnkit.cells import State
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
-    """The final state, and `h` after every step."""
+def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Any]:
+    """The final state, and the output of every step."""
     plain = functools.partial(reference.run, recurrence)
     steps = operands.xs.shape[recurrence.time_axis]
     # A length that is symbolic, under jax.export, cannot be cut into windows. One step has no loop to tune.

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
-from rnnkit.backends.xla import windows
 from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat
-from rnnkit.backends.xla.tuning import Tuning
+from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import State
 
 
@@ -20,9 +20,9 @@ def backward(
     operands: Operands,
     schedule: Schedule,
     tape: Tape,
-    d_outputs: tuple[State, Array],
+    d_outputs: tuple[State, Any],
 ) -> Operands:
-    """The cotangents of the operands, from those of the final state and of `h` at every step."""
+    """The cotangents of the operands, from those of the final state and of every step's output."""
     matmul, time_axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
     backwards = not recurrence.reverse
     d_state, d_hs = d_outputs
@@ -36,7 +36,10 @@ def backward(
     constants = spread_over_rows(operands.vectors, operands.state), operands.reset_to
 
     def step_back(t: Array | int, d_state: State) -> tuple[State, Any, MatmulTerms]:
-        d_state = d_state | {"h": d_state["h"] + windows.read(d_hs, t, time_axis)}
+        d_output = windows.read(d_hs, t, time_axis)
+        d_state = (
+            _add(d_state, d_output) if recurrence.outputs_state else d_state | {"h": d_state["h"] + d_output}
+        )
         entry, now = windows.read((tape, schedule), t)
         return retreat(recurrence, transposes, constants, entry, now, d_state)
 
@@ -52,7 +55,9 @@ def backward(
         d_inputs = terms.d_inputs(kernel.shape[1])
         d_kernel = matmul.outer(windows.read_window(xs, start, length, time_axis), d_inputs)
         d_bias = None if operands.bias is None else _sum_rows(d_inputs)
-        d_matrices = terms.d_matrices(matmul, windows.read_window(tape.state["h"], start, length))
+        d_matrices = terms.d_matrices(
+            matmul, operands.matrices, windows.read_window(tape.state["h"], start, length)
+        )
         d_xs = windows.write_window(d_xs, matmul.transposed(d_inputs, kernel), start, time_axis)
         return _add(d_weights, (d_kernel, d_bias, d_matrices)), d_xs, d_state, d_constants, terms
 
@@ -61,7 +66,7 @@ def backward(
     )
     carry = d_weights, jnp.zeros_like(xs), d_state, d_constants
     *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
-    for run in windows.cut(recurrence, tuning, xs, backwards):
+    for run in cut(recurrence, tuning, xs, backwards):
         # Carried from window to window, the buffers are allocated once and never cleared.
         terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
         carry = run.loop(run_window, (*carry, terms), backwards)[:-1]

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
-from rnnkit.backends.xla import windows
 from rnnkit.backends.xla.tape import Recorder, Tape
-from rnnkit.backends.xla.tuning import Tuning
+from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import Gates, State
 
 
 def forward(
     recurrence: Recurrence, tuning: Tuning, operands: Operands, schedule: Schedule, *, taped: bool
-) -> tuple[tuple[State, Array], Tape | None]:
-    """The final state, `h` after every step, and on request the time-major tape for the backward pass."""
+) -> tuple[tuple[State, Any], Tape | None]:
+    """The final state, the output of every step, and on request the time-major tape for the backward pass."""
     matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs
     kernel, matrices = matmul.round((operands.kernel, operands.matrices))
     vectors = spread_over_rows(operands.vectors, operands.state)
@@ -47,7 +47,7 @@ def forward(
         def run_step(offset: Array, state: State) -> tuple[State, Any]:
             inputs = tuple(lax.expand_dims(part, unit_axes) for part in windows.read(projected, offset))
             state, entry = advance(state, inputs, windows.read(schedule, start + offset))
-            return state, (state["h"], entry)
+            return state, (recurrence.output(state), entry)
 
         def keep(buffers: Any, results: Any, offset: Array) -> Any:
             hs = windows.write_window(buffers[0], results[0], start + offset, time_axis)
@@ -59,10 +59,10 @@ def forward(
         return advance(operands.state, project(windows.read(xs, 0, time_axis)), windows.read(schedule, 0))[1]
 
     steps, h = xs.shape[time_axis], operands.state["h"]
-    hs = windows.allocate(h, steps, after=h, axis=time_axis)
+    hs = windows.allocate(recurrence.output(operands.state), steps, after=h, axis=time_axis)
     tape = windows.allocate(jax.eval_shape(first_entry), steps, after=h) if taped else None
     carry = operands.state, (hs, tape)
-    for run in windows.cut(recurrence, tuning, xs, recurrence.reverse):
+    for run in cut(recurrence, tuning, xs, recurrence.reverse):
         carry = run.loop(run_window, carry, recurrence.reverse)
     state, (hs, tape) = carry
     return (state, hs), tape

@@ -19,6 +19,9 @@ from rnnkit.backends.reference import PlainOps
 from rnnkit.cells import Gates, State, Weights
 from rnnkit.precision import Matmul
 
+Use = tuple[int, str]
+"""A product's number within its step, and the name of its matrix."""
+
 
 class Tape(NamedTuple):
     """All that a step saw and computed, for one step or stacked over time."""
@@ -26,7 +29,7 @@ class Tape(NamedTuple):
     state: State
     """Before the step, and before its reset."""
     inputs: Gates
-    products: dict[str, Gates]
+    products: dict[Use, Gates]
     activations: list[Any]
     """In call order."""
 
@@ -34,15 +37,17 @@ class Tape(NamedTuple):
 class MatmulTerms(NamedTuple):
     """What the matmuls outside the loop need from a backward step, with no array held twice."""
 
-    d_products: Weights
-    rows: dict[str, Array | None]
+    d_products: dict[Use, Array]
+    rows: dict[Use, Array | None]
     """The left side of each product. None stands for the `h` on the tape."""
     d_last_inputs: Array | None
-    """The first input gates may share their cotangent with the recurrent product. These are the others."""
+    """The first input gates may share their cotangent with the first product. These are the others."""
 
     def d_inputs(self, width: int) -> Array:
         """The cotangent of `x @ kernel + bias`, which has `width` columns."""
-        d_recurrent = self.d_products["recurrent_kernel"]
+        if self.d_last_inputs is not None and self.d_last_inputs.shape[-1] == width:
+            return self.d_last_inputs
+        d_recurrent = self.d_products[min(self.d_products)]
         if self.d_last_inputs is None:
             return d_recurrent[..., :width]
         shared = width - self.d_last_inputs.shape[-1]
@@ -50,12 +55,12 @@ class MatmulTerms(NamedTuple):
             return lax.dynamic_update_slice_in_dim(d_recurrent, self.d_last_inputs, shared, -1)
         return _join((d_recurrent[..., :shared], self.d_last_inputs))
 
-    def d_matrices(self, matmul: Matmul, h: Array) -> Weights:
-        """The gradient of each matrix that the cell multiplies by."""
-        return {
-            name: matmul.outer(h if rows is None else rows, self.d_products[name])
-            for name, rows in self.rows.items()
-        }
+    def d_matrices(self, matmul: Matmul, matrices: Weights, h: Array) -> Weights:
+        """The gradient of each of the cell's matrices."""
+        totals = {name: jnp.zeros_like(matrix) for name, matrix in matrices.items()}
+        for use, rows in self.rows.items():
+            totals[use[1]] += matmul.outer(h if rows is None else rows, self.d_products[use])
+        return totals
 
 
 class Transposes(NamedTuple):
@@ -70,14 +75,13 @@ class Recorder:
 
     def __init__(self, matmul: Matmul, matrices: Weights) -> None:
         self._plain = PlainOps(matmul, matrices)
-        self.products: dict[str, Gates] = {}
+        self.products: dict[Use, Gates] = {}
         self.activations: list[Any] = []
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
-        if name in self.products:
-            raise ValueError(f"the cell multiplies by {name!r} twice in one step; give each use its own name")
-        self.products[name] = self._plain.dot(name, rows, gates)
-        return self.products[name]
+        use = len(self.products), name
+        self.products[use] = self._plain.dot(name, rows, gates)
+        return self.products[use]
 
     def sigmoid(self, x: Array) -> Array:
         # On a CPU, XLA's tanh is faster than its logistic. The absolute error stays below 2e-7.
@@ -107,38 +111,39 @@ def retreat(
 ) -> tuple[State, Any, MatmulTerms]:
     """Pulls `d_updated` back through one step, to the state and to `constants = (vectors, reset_to)`."""
 
-    def advance(state: State, inputs: Gates, products: dict[str, Gates], constants: Any) -> Any:
+    def advance(state: State, inputs: Gates, products: dict[Use, Gates], constants: Any) -> Any:
         ops = _Replayer(transposes, products, entry.activations)
         vectors, reset_to = constants
         updated = recurrence.advance(state, inputs, vectors, reset_to, now, ops)
-        return updated, {name: None if rows is state["h"] else rows for name, rows in ops.rows.items()}
+        return updated, {use: None if rows is state["h"] else rows for use, rows in ops.rows.items()}
 
     _, pull, rows = jax.vjp(advance, entry.state, entry.inputs, entry.products, constants, has_aux=True)
     d_state, d_inputs, d_products, d_constants = pull(d_updated)
     # Both sides of a sum get the very same cotangent: all of an LSTM's gates, and two of a GRU's.
-    for d_recurrent in d_products["recurrent_kernel"]:
+    for d_recurrent in d_products[min(d_products)] if d_products else ():
         if not d_inputs or d_inputs[0] is not d_recurrent:
             break
         d_inputs = d_inputs[1:]
-    joined = {name: _join(d_product) for name, d_product in d_products.items()}
+    joined = {use: _join(d_product) for use, d_product in d_products.items()}
     return d_state, d_constants, MatmulTerms(joined, rows, _join(d_inputs) if d_inputs else None)
 
 
 class _Replayer:
     """`Ops` for the backward step: recorded values, with the derivatives of what made them."""
 
-    def __init__(self, transposes: Transposes, products: dict[str, Gates], activations: list[Any]) -> None:
+    def __init__(self, transposes: Transposes, products: dict[Use, Gates], activations: list[Any]) -> None:
         self._transposes = transposes
         self._products, self._activations = products, iter(activations)
-        self.rows: dict[str, Array] = {}
+        self.rows: dict[Use, Array] = {}
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
-        self.rows[name] = rows
+        use = len(self.rows), name
+        self.rows[use] = rows
         multiply, matrices = self._transposes
         return _replay(
             lambda matrix, d: multiply(_join(d), matrix),
             rows,
-            self._products[name],
+            self._products[use],
             matrices[name],
         )
 

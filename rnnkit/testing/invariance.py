@@ -1,9 +1,4 @@
-"""Assertions that a model gives one result however it is run. They need chex: install `rnnkit[testing]`.
-
-Each raises `AssertionError` with the leaf that differs and the way of running that changed it. Integers,
-booleans and keys must be equal. Floats may differ by rounding, except on a repeat: by `tolerance` times
-the leaf's largest magnitude, where the default is 1e-2 for 16 bits, 1e-5 for 32 and 1e-10 for 64.
-"""
+"""Assertions that a function gives one result however it is run."""
 
 import contextlib
 import unittest
@@ -17,25 +12,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rnnkit import backends, shapes
-
-__all__ = [
-    "assert_repeatable",
-    "assert_same_across_devices",
-    "assert_same_across_implementations",
-    "assert_same_across_variants",
-    "assert_same_in_chunks",
-    "assert_same_in_microbatches",
-]
-
-_TOLERANCE_BY_BYTES = {2: 1e-2, 4: 1e-5, 8: 1e-10}
+from rnnkit.testing.comparison import compare, to_host
 
 
 def assert_repeatable(function: Callable[..., Any], *args: Any, repeats: int = 2) -> None:
     """`function(*args)` gives exactly the same result each time."""
     shapes.check_count("repeats", repeats)
-    expected = _to_host(function(*args))
+    expected = to_host(function(*args))
     for repeat in range(1, repeats + 1):
-        _compare(function(*args), expected, f"on repeat {repeat}", tolerance=0)
+        compare(function(*args), expected, f"on repeat {repeat}", tolerance=0)
 
 
 def assert_same_across_variants(
@@ -45,14 +30,14 @@ def assert_same_across_variants(
 
     Each variant runs twice, because a cache hit skips the Python body.
     """
-    expected = _to_host(function(*args))
+    expected = to_host(function(*args))
 
     class Variants(chex.TestCase):
         @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
         def test(self) -> None:
             variant = self.variant(function)
             for call in ("first", "second"):
-                _compare(
+                compare(
                     variant(*args),
                     expected,
                     f"on the {call} call of variant {str(self.variant.type).lstrip('_')}",
@@ -77,14 +62,14 @@ def assert_same_in_chunks(
     Every leaf of `xs` and `ys` has time on `time_axis`. By default, chunks are single steps, then halves.
     """
     names = "carry", "ys"
-    expected = _to_host(dict(zip(names, function(carry, xs), strict=True)))
+    expected = to_host(dict(zip(names, function(carry, xs), strict=True)))
     for size, chunks in _cuts(xs, time_axis, sizes):
         state, outputs = carry, []
         for chunk in chunks:
             state, ys = function(state, chunk)
             outputs.append(ys)
         actual = dict(zip(names, (state, _join(outputs, time_axis, expected["ys"])), strict=True))
-        _compare(actual, expected, f"in chunks of {size}", tolerance)
+        compare(actual, expected, f"in chunks of {size}", tolerance)
 
 
 def assert_same_in_microbatches(
@@ -100,10 +85,10 @@ def assert_same_in_microbatches(
     examples, then halves.
     """
     ids = jnp.arange(_extent(batch, 0))
-    expected = _to_host(function(batch, ids))
+    expected = to_host(function(batch, ids))
     for size, parts in _cuts((batch, ids), 0, sizes):
         actual = _join([function(*part) for part in parts], 0, expected)
-        _compare(actual, expected, f"in microbatches of {size}", tolerance)
+        compare(actual, expected, f"in microbatches of {size}", tolerance)
 
 
 def assert_same_across_devices(
@@ -126,7 +111,7 @@ def assert_same_across_devices(
             'jax.config.update("jax_num_cpu_devices", 4) before anything else, and use an even batch.'
         )
     args, spec = (batch, jnp.arange(rows)), PartitionSpec("examples")
-    expected = _to_host(function(*args))
+    expected = to_host(function(*args))
     for count in counts:
         mesh = Mesh(np.array(devices[:count]), ("examples",))
         sharded = jax.device_put(jax.device_get(args), NamedSharding(mesh, spec))
@@ -135,7 +120,7 @@ def assert_same_across_devices(
         for name, run in (("a sharded jit", function), ("shard_map", mapped)):
             with jax.set_mesh(mesh):
                 actual = jax.jit(run)(*sharded)
-            _compare(actual, expected, f"under {name} on {count} devices", tolerance)
+            compare(actual, expected, f"under {name} on {count} devices", tolerance)
 
 
 def assert_same_across_implementations(
@@ -145,10 +130,10 @@ def assert_same_across_implementations(
     tolerance: float | None = None,
 ) -> None:
     """`function(implementation)` agrees with `function("reference")`, by default on every path that runs."""
-    expected = _to_host(function("reference"))
+    expected = to_host(function("reference"))
     for name in implementations or (None, *(name for name in backends.BACKENDS if name != "reference")):
         with contextlib.suppress(*(() if implementations else (backends.Refusal,))):
-            _compare(function(name), expected, f"with implementation={name!r}", tolerance)
+            compare(function(name), expected, f"with implementation={name!r}", tolerance)
 
 
 def _extent(tree: Any, axis: int) -> int:
@@ -180,44 +165,4 @@ def _join(parts: list[Any], axis: int, like: Any) -> Any:
         raise ValueError(
             f"outputs need an axis {axis} to be joined on, got shapes {jax.tree.map(np.shape, like)}"
         )
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *map(_to_host, parts))
-
-
-def _to_host(tree: Any) -> Any:
-    def copy(leaf: Any) -> np.ndarray:
-        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return np.array(jax.random.key_data(leaf) if is_key else leaf)
-
-    return jax.tree.map(copy, tree)
-
-
-def _compare(actual: Any, expected: Any, how: str, tolerance: float | None) -> None:
-    if not jax.tree.leaves(expected):
-        raise ValueError(f"the function must return arrays to compare, but returned {expected!r}")
-    actual = _to_host(actual)
-    chex.assert_trees_all_equal_structs(
-        actual, expected, custom_message=f"The result's structure differs {how}"
-    )
-    for (path, got), wanted in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
-        if problem := _difference(got, wanted, tolerance):
-            raise AssertionError(f"result{jax.tree_util.keystr(path)} differs {how}: {problem}")
-
-
-def _difference(got: np.ndarray, wanted: np.ndarray, tolerance: float | None) -> str | None:
-    if tolerance != 0:  # Python and NumPy numbers get the types that jit would give them.
-        got, wanted = (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) for array in (got, wanted))
-    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return f"it is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
-    agrees = got == wanted  # NaN agrees with nothing: a model that gives only NaN must not pass.
-    if tolerance != 0 and jnp.issubdtype(wanted.dtype, jnp.inexact):
-        relative = tolerance or _TOLERANCE_BY_BYTES[max(2, jnp.finfo(wanted.dtype).bits // 8)]
-        finite = np.isfinite(wanted)
-        target = np.where(finite, wanted, 0).astype(np.complex128)
-        sizes = np.abs(target)
-        # A mask value such as -1e9 is exact, and far above all that differs. It must not set the scale.
-        scale = sizes.max(initial=0, where=sizes <= 1e4 * sizes.max(initial=0, where=~agrees))
-        agrees |= finite & (np.abs(got.astype(np.complex128) - target) <= relative * scale)
-    if agrees.all():
-        return None
-    first = tuple(np.argwhere(~agrees)[0].tolist())
-    return f"{np.sum(~agrees)} of {got.size} entries; at {first} it is {got[first]}, not {wanted[first]}"
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *map(to_host, parts))

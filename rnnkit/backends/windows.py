@@ -1,6 +1,5 @@
-"""Time in windows: long enough for efficient matmuls, short enough to keep their buffers small."""
+"""Loops over windows of time, and the buffers that they read and write in place."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,13 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnnkit.backends.problem import Recurrence
-from rnnkit.backends.xla.tuning import Tuning
-
 T = TypeVar("T")
-
-_WINDOWS = 8  # With this many, a window's buffers are small beside the tape.
-_FEWEST_WINDOWS = 4
 
 
 class Run(NamedTuple):
@@ -35,27 +28,8 @@ class Run(NamedTuple):
         return lax.scan(iterate, (jnp.int32(0), carry), length=self.windows)[0][1]
 
 
-def cut(recurrence: Recurrence, tuning: Tuning, xs: Array, reverse: bool) -> list[Run]:
-    """The windows that cover `xs`, in the order to run them: equal ones, and perhaps a shorter rest."""
-    steps, rows = xs.shape[recurrence.time_axis], math.prod(xs.shape[:-1])
-    if not isinstance(rows, int):  # A symbolic batch size, under jax.export.
-        return [Run(0, 1, steps)]
-    # Several windows need a second copy of the weight gradients, which few or short ones do not pay for.
-    fewest = max(tuning.fewest_rows, recurrence.cell.features)
-    count = min(steps, round(rows / max(fewest, min(rows / _WINDOWS, tuning.most_rows))))
-    if count < _FEWEST_WINDOWS:
-        return [Run(0, 1, steps)]
-    # A rest compiles the loops a second time, so look for an even cut nearby.
-    for near in sorted(
-        range(max(_FEWEST_WINDOWS, math.ceil(0.6 * count)), math.ceil(1.5 * count)),
-        key=lambda n: abs(n - count),
-    ):
-        if steps % near == 0:
-            return [Run(0, near, steps // near)]
-    return _runs_of(math.ceil(steps / count), steps, reverse)
-
-
-def _runs_of(length: int, steps: int, reverse: bool) -> list[Run]:
+def runs_of(length: int, steps: int, reverse: bool) -> list[Run]:
+    """Windows of `length` from step 0, and perhaps a shorter rest, in the order to run them."""
     count, rest = divmod(steps, length)
     runs = [run for run in (Run(0, count, length), Run(steps - rest, 1, rest)) if run.windows and run.length]
     return runs[::-1] if reverse else runs
@@ -87,7 +61,7 @@ def step_through(
             )
         return carry, keep(buffers, results, first)
 
-    for run in _runs_of(unroll, length, reverse):
+    for run in runs_of(unroll, length, reverse):
         state = run.loop(block, state, reverse)
     return state
 

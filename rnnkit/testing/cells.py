@@ -1,0 +1,76 @@
+"""Checks a user's own cell."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rnnkit.carry import Carry
+from rnnkit.cells import Cell
+from rnnkit.layers import RNN
+from rnnkit.testing import invariance
+from rnnkit.testing.comparison import compare
+
+_NUDGE = 1e-6
+
+
+def assert_valid_cell(cell: Cell, *, in_features: int = 3, seed: int = 0) -> None:
+    """Checks a cell in float64, on random weights and inputs with padding and resets. Use a small one.
+
+    Values and gradients are finite and equal on the tuned and reference paths, gradients match finite
+    differences, rows are independent, and single steps agree with the whole sequence.
+    """
+    rng = np.random.default_rng(seed)
+
+    def noise(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), tree)
+
+    def layer(implementation: str | None = None) -> RNN:
+        return RNN(cell, param_dtype=np.float64, implementation=implementation)
+
+    def run(params: Any, inputs: Any, implementation: str | None = None) -> tuple[Carry, Array]:
+        return layer(implementation).apply(params, **inputs)
+
+    def loss(arguments: Any, implementation: str | None) -> Array:
+        carry, ys = run(arguments["params"], inputs | {"xs": arguments["xs"]}, implementation)
+        return sum((jnp.sin(leaf + 1).sum() for leaf in jax.tree.leaves(carry.states)), jnp.sin(ys + 1).sum())
+
+    @functools.cache
+    def derivatives(implementation: str | None) -> dict[str, Any]:
+        value, gradients = jax.jit(jax.value_and_grad(loss), static_argnums=1)(arguments, implementation)
+        return {"loss": value, "gradients": gradients}
+
+    with jax.enable_x64():
+        initial = layer().init(jax.random.key(seed), in_features)
+        params = jax.tree.map(lambda weight, more: weight + 0.1 * more, initial, noise(initial))
+        mask = np.array([[1, 1, 1, 1, 1], [0, 1, 0, 1, 1], [1, 1, 1, 0, 0], [0, 0, 0, 0, 0]], bool)
+        inputs = {"xs": rng.normal(size=(4, 5, in_features)), "mask": mask, "resets": np.eye(4, 5, 2, bool)}
+        arguments = {"params": params, "xs": inputs["xs"]}
+
+        for path, leaf in jax.tree.leaves_with_path(derivatives("reference")):
+            if not np.isfinite(leaf).all():
+                raise AssertionError(f"result{jax.tree_util.keystr(path)} is not finite")
+        invariance.assert_same_across_implementations(derivatives, implementations=["xla"], tolerance=1e-8)
+
+        direction = noise(arguments)
+        ahead, behind = (
+            loss(
+                jax.tree.map(lambda value, d, size=size: value + size * d, arguments, direction), "reference"
+            )
+            for size in (_NUDGE, -_NUDGE)
+        )
+        slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, derivatives("reference")["gradients"], direction)))
+        compare({"slope": slope}, {"slope": (ahead - behind) / (2 * _NUDGE)}, "from finite differences", 1e-4)
+
+        invariance.assert_same_in_microbatches(lambda rows, _: run(params, rows), inputs, sizes=[1])
+        alone = run(params, jax.tree.map(lambda array: array[0], inputs))
+        compare(alone, jax.tree.map(lambda array: array[0], run(params, inputs)), "with no batch axis", None)
+        invariance.assert_same_in_chunks(
+            lambda carry, chunk: run(params, chunk | {"initial_carry": carry}),
+            layer().initialize_carry(len(mask)),
+            inputs,
+            sizes=[1],
+        )
