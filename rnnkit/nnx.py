@@ -40,6 +40,7 @@ class RNN(nnx.Module):
         cell: The gate maths, such as `rnnkit.LSTMCell(256)`.
         rngs: Its `"params"` stream draws the parameters. With dropout, the layer keeps a fork of its
             `"dropout"` stream; without, it holds no RNG state.
+        params: A functional parameter tree to start from. With it, only dropout needs `rngs`.
         deterministic: The default for calls.
         **options: The keywords of `rnnkit.RNN`.
 
@@ -48,38 +49,35 @@ class RNN(nnx.Module):
     """
 
     def __init__(
-        self, in_features: int, cell: Cell, *, rngs: nnx.Rngs, deterministic: bool = False, **options: Any
+        self,
+        in_features: int,
+        cell: Cell,
+        *,
+        rngs: nnx.Rngs | None = None,
+        params: parameters.Params | None = None,
+        deterministic: bool = False,
+        **options: Any,
     ) -> None:
         rnn = layers.RNN(cell, **options)
         shapes.check_count("in_features", in_features)
-        initializers = {role: _boxing(initializer) for role, initializer in rnn.initializers.items()}
-        params = parameters.draw(
-            rnn.layout(in_features), _stream(rngs, "params")(), initializers, rnn.param_dtype
-        )
-        self._hold(rnn, in_features, params, rngs, deterministic)
-
-    @staticmethod
-    def from_functional(
-        rnn: layers.RNN, params: parameters.Params, *, rngs: nnx.Rngs | None = None, **changes: Any
-    ) -> "RNN":
-        """The module that runs `rnn` with `params`. With dropout it needs `rngs`, or a key in each call."""
-        deterministic = changes.pop("deterministic", False)
-        options = layers.options_of(rnn) | changes
-        rnn, in_features = layers.RNN(rnn.cell, **options), parameters.in_features_of(params)
-        params = jax.tree.map(jnp.asarray, parameters.check(params, rnn.layout(in_features), in_features))
-        module = RNN.__new__(RNN)
-        module._hold(rnn, in_features, params, rngs, deterministic)
-        return module
-
-    def _hold(
-        self, rnn: layers.RNN, in_features: int, params: Any, rngs: nnx.Rngs | None, deterministic: bool
-    ) -> None:
         self.in_features = in_features
         self.functional = rnn
         self.deterministic = deterministic
-        for name, layer in params.items():
+        layout = rnn.layout(in_features)
+        if params is None:
+            initializers = {role: _boxing(initializer) for role, initializer in rnn.initializers.items()}
+            values = parameters.draw(layout, _stream(rngs, "params")(), initializers, rnn.param_dtype)
+        else:  # Copies, so that donating the module's buffers leaves the caller's alone.
+            values = jax.tree.map(jnp.array, parameters.check(params, layout, in_features))
+        for name, layer in values.items():
             setattr(self, name, _to_variables(layer))
         self.rngs = _stream(rngs, "dropout").fork() if rnn.has_dropout and rngs is not None else None
+
+    @staticmethod
+    def from_functional(rnn: layers.RNN, params: parameters.Params, **changes: Any) -> "RNN":
+        """The module that runs `rnn` with `params`. `changes` are constructor keywords, such as `rngs`."""
+        options = layers.options_of(rnn) | changes
+        return RNN(parameters.in_features_of(params), rnn.cell, params=params, **options)
 
     @property
     def params(self) -> parameters.Params:
@@ -205,7 +203,7 @@ def reseed(model: Any, stream: Stream) -> None:
         node.count[...] = jnp.zeros_like(node.count[...])
 
 
-def _stream(rngs: Rngs, name: str) -> nnx.RngStream:
+def _stream(rngs: Rngs | None, name: str) -> nnx.RngStream:
     if isinstance(rngs, nnx.RngStream):
         return rngs
     if not isinstance(rngs, nnx.Rngs):

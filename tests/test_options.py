@@ -110,7 +110,7 @@ def test_a_sequence_resumes_from_the_state_at_any_step(time_major):
     inputs = jax.tree.map(lambda a: np.moveaxis(a, 2, axis), {"xs": normal(0, 2, 3, 6, 3), **flags})
 
     def take(tree, index):
-        return jax.tree.map(lambda array: np.take(array, index, axis), tree)
+        return jax.tree.map(lambda array: np.asarray(array).take(index, axis), tree)
 
     carry, ys, states = rnn.apply(params, **inputs, time_major=time_major, key=KEY, return_states=True)
     assert_equal(take(states, 5), carry)

@@ -41,7 +41,11 @@ def assert_valid_cell(cell: Cell, *, in_features: int = 3, seed: int = 0) -> Non
     @functools.cache
     def derivatives(implementation: str | None) -> dict[str, Any]:
         value, gradients = jax.jit(jax.value_and_grad(loss), static_argnums=1)(arguments, implementation)
-        return {"loss": value, "gradients": gradients}
+        # A gradient that is truly 0 comes out as rounding noise, on which no two paths agree.
+        return {
+            "loss": value,
+            "gradients": jax.tree.map(lambda g: jnp.where(abs(g) < 1e-12, 0, g), gradients),
+        }
 
     with jax.enable_x64():
         initial = layer().init(jax.random.key(seed), in_features)
