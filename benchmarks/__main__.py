@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import numpy as np
 
-from benchmarks import features, peers, randomness
+from benchmarks import features, options, peers, randomness
 from benchmarks.contestants import Shape
 
 FEW_SHAPES = "1000,1,32,64 256,16,32,32 128,32,128,128 35,20,650,650"
@@ -20,6 +20,8 @@ SUITES = {
         "128,32,128,128 128,32,256,256 128,64,64,64 100,64,256,256 64,64,512,512",
     ),
     "features": (features.table, FEW_SHAPES),
+    "options": (options.table, FEW_SHAPES),
+    "checkpointing": (options.checkpointing_table, "10000,1,32,64 100000,1,32,64 10000,16,64,64"),
     "randomness": (randomness.table, FEW_SHAPES),
 }
 
@@ -46,16 +48,16 @@ def main() -> None:
     parser.add_argument("--random", type=int, default=0, metavar="N", help="race N randomly drawn shapes")
     parser.add_argument("--seed", type=int, default=0, help="for --random")
     parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    if options.rounds < 1 or options.random < 0:
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or arguments.random < 0:
         parser.error("--rounds must be at least 1, and --random at least 0")
-    table, usual = SUITES[options.suite]
-    shapes = [*(options.shapes or []), *draw_shapes(options.random, options.seed)]
+    table, usual = SUITES[arguments.suite]
+    shapes = [*(arguments.shapes or []), *draw_shapes(arguments.random, arguments.seed)]
 
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed.get(name, 'absent')}" for name in ("jax", "flax", "torch"))
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}\n")
-    for index, row in enumerate(table(shapes or [*map(parse_shape, usual.split())], options.rounds)):
+    for index, row in enumerate(table(shapes or [*map(parse_shape, usual.split())], arguments.rounds)):
         print(f"| {' | '.join(row)} |", flush=True)
         if index == 0:
             print("|---" * len(row) + "|")

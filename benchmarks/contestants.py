@@ -80,7 +80,11 @@ def with_rnnkit(
 
 
 def with_flax(cell: str, shape: Shape, train: bool, unroll: int, dtype: str = "float32") -> Compiled:
-    module: Any = nn.RNN(FLAX_CELLS[cell](shape.width, dtype=dtype), unroll=unroll)
+    return with_flax_cell(FLAX_CELLS[cell](shape.width, dtype=dtype), shape, train, unroll)
+
+
+def with_flax_cell(cell: nn.RNNCellBase, shape: Shape, train: bool, unroll: int) -> Compiled:
+    module: Any = nn.RNN(cell, unroll=unroll)
     return compile_work(module.apply, _weights(lambda: module.init(KEY, shape.data())), shape, train)
 
 

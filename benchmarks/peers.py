@@ -20,13 +20,13 @@ def table(shapes: list[Shape], rounds: int) -> Iterator[list[str]]:
     for cell in LAYERS:
         for shape in shapes:
             rows.append(_measure(cell, shape, True, rounds) + _measure(cell, shape, False, rounds)[:3])
-            yield [cell, str(shape), *map(_format, rows[-1])]
+            yield [cell, str(shape), *map(timing.show, rows[-1])]
     columns = list(zip(*rows, strict=True))
     mean = statistics.geometric_mean
     for label, speed, memory in (("Geometric mean", mean, mean), ("Worst", min, max)):
         summaries: list[Callable[..., float] | None] = [None, speed, speed, memory, None, speed, speed]
         values = (f(c) if f and None not in c else None for f, c in zip(summaries, columns, strict=True))
-        yield [f"**{label}**", "", *map(_format, values)]
+        yield [f"**{label}**", "", *map(timing.show, values)]
 
 
 def _measure(cell: str, shape: Shape, train: bool, rounds: int) -> list[float | None]:
@@ -40,7 +40,3 @@ def _measure(cell: str, shape: Shape, train: bool, rounds: int) -> list[float | 
         timing.ratio(times["torch"], times["ours"]) if torch else None,
         ours.temporary_bytes / min(variant.temporary_bytes for variant in flax.values()),
     ]
-
-
-def _format(value: float | None) -> str:
-    return "" if value is None else f"{value:.{1 if value >= 10 else 2}f}"

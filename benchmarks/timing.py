@@ -28,6 +28,10 @@ def ratio(numerators: list[float], denominators: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
+def show(value: float | None) -> str:
+    return "" if value is None else f"{value:.{1 if value >= 10 else 2}f}"
+
+
 def _seconds_per_call(run: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):

@@ -63,6 +63,11 @@ class Carry:
         return jnp.stack([state[name] for state in self.states])
 
 
+jax.export.register_pytree_node_serialization(
+    Carry, serialized_name="rnnkit.Carry", serialize_auxdata=lambda _: b"", deserialize_auxdata=lambda _: ()
+)
+
+
 def fresh_carry(cell: Cell, count: int, batch_shape: shapes.Shape, dtype: np.dtype) -> Carry:
     """A carry of `count` initial states. No two leaves share a buffer, so it can be donated."""
     widths, values = cell.state_features(), cell.initial_state()

@@ -73,18 +73,15 @@ class _Loops:
             ys, history = self._write(ys, new.ys, start, column), self._write(history, new.history, start)
             return Results(new.state, ys, history), tape
 
-        def allocate(window: Any, like: Array) -> Any:
-            one_step = jax.eval_shape(lambda window: windows.read(window, 0, self.time_axis), window)
-            return windows.allocate(one_step, steps, after=like, axis=self.time_axis)
-
         first_xs, first_timed = self._read((xs, timed), 0, self.every)
         types = jax.eval_shape(self.whole, (sweeps, first_xs), (first_timed, fixed))
         like = jax.tree.leaves(sweeps[0].state)[0]
-        ys, states, histories, tapes = allocate(types.ys, like), [], [], []
+        ys, blanks = windows.allocate_like((types.ys, types.history), steps, like, self.time_axis)
+        states, histories, tapes = [], [], []
         for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
             body = functools.partial(run_window, sweep.weights, index * ys.shape[-1] // len(sweeps))
             tape = windows.allocate(sweep.state, -(-steps // self.every), after=like)
-            carry = Results(sweep.state, ys, allocate(types.history[index], like)), tape
+            carry = Results(sweep.state, ys, blanks[index]), tape
             for run in windows.runs_of(self.every, steps, reverse):
                 carry = run.loop(body, carry, reverse)
             (state, ys, history), tape = carry
@@ -111,10 +108,12 @@ class _Loops:
             d_xs = self._write(d_xs, d_window + d_earlier if index else d_window, start)
             return Sweep(jax.tree.map(jnp.add, d_weights, more), d_state), d_xs
 
-        d_sweeps, d_xs = [], jnp.zeros_like(xs)
+        # Allocated this late, d_xs can take the place of the outputs.
+        steps, d_y = xs.shape[self.time_axis], windows.read(d_results.ys, 0, self.time_axis)
+        d_sweeps, d_xs = [], windows.allocate_like(xs, steps, d_y, self.time_axis)
         for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
             carry = Sweep(jax.tree.map(jnp.zeros_like, sweep.weights), d_results.state[index]), d_xs
-            for run in windows.runs_of(self.every, xs.shape[self.time_axis], not reverse):
+            for run in windows.runs_of(self.every, steps, not reverse):
                 carry = run.loop(functools.partial(run_window, index), carry, not reverse)
             d_sweep, d_xs = carry
             d_sweeps.append(d_sweep)

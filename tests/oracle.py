@@ -47,7 +47,8 @@ def gru(p, state, x, kept, reset_after=True):
 
 
 def elman(p, state, x, kept, activation=np.tanh):
-    a = norm(p, "scale", x @ p["kernel"] + (kept * state["h"]) @ p["recurrent_kernel"])
+    a = norm(p, "input_scale", x @ p["kernel"])
+    a = a + norm(p, "recurrent_scale", (kept * state["h"]) @ p["recurrent_kernel"])
     return {"h": activation(a + p.get("bias", 0))}
 
 

@@ -85,6 +85,15 @@ class Recurrence:
     def split_gates(self, joined: Array) -> Gates:
         return tuple(jnp.split(joined, self.cell.gates, axis=-1))
 
+    def prepare(self, products: Gates, vectors: Weights, ops: Ops) -> Gates:
+        """The cell's `prepare`, for `x @ kernel` as one array or as one for each gate."""
+        by_gate = len(products) == self.cell.gates
+        gates = products if by_gate else self.split_gates(*products)
+        prepared = tuple(self.cell.prepare(gates, spread_over_rows(vectors, gates[0]), ops))
+        if all(new is old for new, old in zip(prepared, gates, strict=True)):
+            return products
+        return prepared if by_gate else (jnp.concatenate(prepared, axis=-1),)
+
     def add_bias(self, inputs: Gates, bias: Array | None) -> Gates:
         if bias is None:
             return inputs
@@ -131,9 +140,9 @@ class _DroppingOps:
         return getattr(self.ops, name)
 
 
-def spread_over_rows(vectors: Weights, state: State) -> Weights:
-    """Gives one-axis weights the batch axes of `state`, so that cells need no rank promotion."""
-    batch_shape = state["h"].shape[:-1]
+def spread_over_rows(vectors: Weights, like: Array) -> Weights:
+    """Gives one-axis weights the batch axes of `like`, so that cells need no rank promotion."""
+    batch_shape = like.shape[:-1]
     return {name: jnp.broadcast_to(vector, batch_shape + vector.shape) for name, vector in vectors.items()}
 
 

@@ -34,8 +34,8 @@ class PlainOps:
     def relu(self, x: Array) -> Array:
         return jax.nn.relu(x)
 
-    def normalize(self, parts: Gates) -> Gates:
-        return normalization.normalize(parts)[0]
+    def normalize(self, x: Array) -> Array:
+        return normalization.normalize(x)[0]
 
 
 def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Any]:
@@ -45,8 +45,8 @@ def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple
     def step(state: State, at_step: tuple[Array, Schedule]) -> tuple[State, Any]:
         x, now = at_step
         projected = recurrence.split_gates(recurrence.matmul(x, operands.kernel))
-        inputs = recurrence.add_bias(projected, operands.bias)
-        vectors = spread_over_rows(operands.vectors, state)
+        inputs = recurrence.add_bias(recurrence.prepare(projected, operands.vectors, ops), operands.bias)
+        vectors = spread_over_rows(operands.vectors, x)
         state = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
         return state, recurrence.output(state)
 

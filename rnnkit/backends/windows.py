@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rnnkit import shapes
+
 T = TypeVar("T")
 
 
@@ -72,12 +74,20 @@ def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
     They are filled from `after`, which has that form too. XLA then allocates them no sooner than it has
     `after`, where it would fill constants at the very start, and they are sharded and mapped like it.
     """
-    fill = jnp.expand_dims(lax.stop_gradient(after)[..., :1], axis)
+    # Of a slice, XLA would recompute the source, and keep that source's operands alive for it. Not of a sum.
+    fill = jnp.expand_dims(lax.stop_gradient(after).sum(-1, keepdims=True), axis)
+    leaves, tree = jax.tree.flatten(one_step)
+    # XLA would make equal buffers by filling one more, and copying that.
+    return tree.unflatten(
+        jnp.broadcast_to((fill + index).astype(leaf.dtype), (*leaf.shape[:axis], steps, *leaf.shape[axis:]))
+        for index, leaf in enumerate(leaves)
+    )
 
-    def buffer(leaf: Array) -> Array:
-        return jnp.broadcast_to(fill.astype(leaf.dtype), (*leaf.shape[:axis], steps, *leaf.shape[axis:]))
 
-    return jax.tree.map(buffer, one_step)
+def allocate_like(arrays: Any, steps: int, after: Array, axis: int) -> Any:
+    """`allocate`, for arrays that have time on `axis`."""
+    one_step = jax.tree.map(lambda a: jax.ShapeDtypeStruct(shapes.without(a.shape, axis), a.dtype), arrays)
+    return allocate(one_step, steps, after, axis)
 
 
 def read(buffers: Any, step: Array | int, axis: int = 0) -> Any:

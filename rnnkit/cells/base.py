@@ -31,8 +31,8 @@ class Ops(Protocol):
 
     def relu(self, x: Array) -> Array: ...
 
-    def normalize(self, parts: Gates) -> Gates:
-        """Layer normalisation, with no scale or shift, over the features of all `parts` together."""
+    def normalize(self, x: Array) -> Array:
+        """Layer normalisation over the last axis, with no scale or shift."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +81,10 @@ class Cell(abc.ABC):
     def arrange(self, params: Weights) -> Weights:
         """Turns stored parameters into the weights that `update` names, once, before the loop."""
         return params
+
+    def prepare(self, products: Gates, vectors: Weights, ops: Ops) -> Gates:
+        """Changes `x @ kernel` before the bias is added. It needs no state, so it runs outside the loop."""
+        return products
 
     def recurrent_matrices(self) -> tuple[str, ...]:
         """The names in `ops.dot` whose rows get recurrent dropout."""

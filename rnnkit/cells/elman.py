@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from rnnkit import shapes
-from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
+from rnnkit.cells.base import Gates, Ops, State, Weights
 from rnnkit.cells.normalizing import NormalizingCell
 
 
@@ -15,7 +15,7 @@ class ElmanCell(NormalizingCell):
     Attributes:
         features: The width of `h`.
         activation: `"tanh"` or `"relu"`.
-        layer_norm: Normalises the sum of the two products.
+        layer_norm: Normalises each of the two products.
     """
 
     activation: Literal["tanh", "relu"] = dataclasses.field(default="tanh", kw_only=True)
@@ -25,11 +25,9 @@ class ElmanCell(NormalizingCell):
         super().__post_init__()
         shapes.check_choice("activation", self.activation, ("tanh", "relu"))
 
-    def weights(self, in_features: int) -> dict[str, Weight]:
-        return super().weights(in_features) | self.scales("scale")
-
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
-        (from_h,) = ops.dot("recurrent_kernel", state["h"], 1)
-        (total,) = self.shift(self.normalize((inputs[0] + from_h,), 0, vectors, "scale", ops), vectors)
+        (from_h,) = self.normalize(
+            ops.dot("recurrent_kernel", state["h"], 1), vectors, "recurrent_scale", ops
+        )
         activation = ops.tanh if self.activation == "tanh" else ops.relu
-        return {"h": activation(total)}
+        return {"h": activation(inputs[0] + from_h)}

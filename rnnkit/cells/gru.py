@@ -34,13 +34,12 @@ class GRUCell(NormalizingCell):
         shapes.check_flag("reset_after", self.reset_after)
 
     def weights(self, in_features: int) -> dict[str, Weight]:
-        weights = super().weights(in_features) | self.scales("input_scale", "recurrent_scale")
+        weights = super().weights(in_features)
         if self.reset_after:
             weights["candidate_bias"] = Weight("bias", (self.features,))
         return weights
 
     def arrange(self, params: Weights) -> Weights:
-        params = super().arrange(params)
         if self.reset_after:
             return params
         for_gates, for_candidate = jnp.split(params["recurrent_kernel"], [2 * self.features], axis=1)
@@ -49,17 +48,19 @@ class GRUCell(NormalizingCell):
     def recurrent_matrices(self) -> tuple[str, ...]:
         return ("recurrent_kernel",) if self.reset_after else ("recurrent_kernel", "candidate_kernel")
 
+    def prepare(self, products: Gates, vectors: Weights, ops: Ops) -> Gates:
+        for_gates = self.normalize(products[:2], vectors, "input_scale", ops)
+        return for_gates + self.normalize(products[2:], vectors, "input_scale", ops, first=2)
+
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
         h = state["h"]
-        for_gates = self.normalize(inputs[:2], 0, vectors, "input_scale", ops)
-        for_candidate = self.normalize(inputs[2:], 2, vectors, "input_scale", ops)
-        x_r, x_z, x_n = self.shift(for_gates + for_candidate, vectors)
+        x_r, x_z, x_n = inputs
         recurrent = ops.dot("recurrent_kernel", h, 3 if self.reset_after else 2)
-        h_r, h_z = self.normalize(recurrent[:2], 0, vectors, "recurrent_scale", ops)
+        h_r, h_z = self.normalize(recurrent[:2], vectors, "recurrent_scale", ops)
         r = ops.sigmoid(x_r + h_r)
         z = ops.sigmoid(x_z + h_z)
         product = recurrent[2:] if self.reset_after else ops.dot("candidate_kernel", r * h, 1)
-        (h_n,) = self.normalize(product, 2, vectors, "recurrent_scale", ops)
+        (h_n,) = self.normalize(product, vectors, "recurrent_scale", ops, first=2)
         if self.reset_after:
             h_n = r * (h_n + vectors.get("candidate_bias", 0))
         n = ops.tanh(x_n + h_n)

@@ -44,7 +44,7 @@ class LSTMCell(NormalizingCell):
 
     def weights(self, in_features: int) -> dict[str, Weight]:
         units = (self.features,)
-        weights = super().weights(in_features) | self.scales("input_scale", "recurrent_scale")
+        weights = super().weights(in_features)
         weights["bias"] = Weight("bias", units, self.gates, offsets={_FORGET_GATE: self.forget_bias})
         if self.layer_norm:
             weights |= {"cell_scale": Weight("ones", units), "cell_bias": Weight("bias", units)}
@@ -55,11 +55,10 @@ class LSTMCell(NormalizingCell):
         return weights
 
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
-        from_x = self.normalize(inputs, 0, vectors, "input_scale", ops)
-        from_h = self.normalize(
-            ops.dot("recurrent_kernel", state["h"], 4), 0, vectors, "recurrent_scale", ops
+        recurrent = self.normalize(
+            ops.dot("recurrent_kernel", state["h"], 4), vectors, "recurrent_scale", ops
         )
-        i, f, g, o = self.shift(tuple(x + h for x, h in zip(from_x, from_h, strict=True)), vectors)
+        i, f, g, o = map(jnp.add, inputs, recurrent)
         if self.peepholes:
             p_i, p_f, p_o = jnp.split(vectors["peepholes"], 3, axis=-1)
             i, f = i + p_i * state["c"], f + p_f * state["c"]
@@ -67,7 +66,7 @@ class LSTMCell(NormalizingCell):
         if self.peepholes:
             o = o + p_o * c
         if self.layer_norm:
-            shown = ops.normalize((c,))[0] * vectors["cell_scale"] + vectors.get("cell_bias", 0)
+            shown = ops.normalize(c) * vectors["cell_scale"] + vectors.get("cell_bias", 0)
         # Not ops.tanh: recomputing this one costs about as much as keeping it, and saves memory.
         h = ops.sigmoid(o) * jnp.tanh(shown)
         if self.projection_features:

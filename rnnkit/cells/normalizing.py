@@ -10,7 +10,7 @@ from rnnkit.cells.base import Cell, Gates, Ops, Weight, Weights
 
 @dataclasses.dataclass(frozen=True)
 class NormalizingCell(Cell):
-    """A cell that may normalise its products, as in Ba, Kiros and Hinton (2016), "Layer Normalization"."""
+    """A cell that may normalise each product before the bias, as Ba, Kiros and Hinton (2016) do."""
 
     layer_norm: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -20,24 +20,18 @@ class NormalizingCell(Cell):
         if self.layer_norm and self.features == 1:
             raise ValueError("layer_norm=True needs at least 2 features, because one alone normalises to 0")
 
-    def scales(self, *names: str) -> dict[str, Weight]:
-        """With `layer_norm`, a scale of each name for every unit of every gate."""
-        return {name: Weight("ones", (self.features,), self.gates) for name in names if self.layer_norm}
+    def weights(self, in_features: int) -> dict[str, Weight]:
+        scales = ("input_scale", "recurrent_scale") if self.layer_norm else ()
+        return super().weights(in_features) | dict.fromkeys(
+            scales, Weight("ones", (self.features,), self.gates)
+        )
 
-    def arrange(self, params: Weights) -> Weights:
-        # The executor would add `bias` before the normalisation.
-        renamed = {"bias": "shift"} if self.layer_norm else {}
-        return {renamed.get(name, name): weight for name, weight in params.items()}
+    def prepare(self, products: Gates, vectors: Weights, ops: Ops) -> Gates:
+        return self.normalize(products, vectors, "input_scale", ops)
 
-    def normalize(self, gates: Gates, first: int, vectors: Weights, scale: str, ops: Ops) -> Gates:
-        """With `layer_norm`: gates from number `first` on, normalised together and scaled."""
+    def normalize(self, gates: Gates, vectors: Weights, scale: str, ops: Ops, first: int = 0) -> Gates:
+        """With `layer_norm`: these gates, from number `first` on, normalised together and scaled."""
         if not self.layer_norm:
             return gates
-        scales = jnp.split(vectors[scale], self.gates, axis=-1)[first:]
-        return tuple(gate * scale for gate, scale in zip(ops.normalize(gates), scales, strict=False))
-
-    def shift(self, gates: Gates, vectors: Weights) -> Gates:
-        """Adds the bias that `arrange` kept from the executor."""
-        if "shift" not in vectors:
-            return gates
-        return tuple(map(jnp.add, gates, jnp.split(vectors["shift"], self.gates, axis=-1)))
+        scales = vectors[scale][..., first * self.features : (first + len(gates)) * self.features]
+        return tuple(jnp.split(ops.normalize(jnp.concatenate(gates, axis=-1)) * scales, len(gates), axis=-1))

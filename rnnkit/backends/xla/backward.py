@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
-from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat
+from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat, unprepare
 from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import State
 
@@ -25,7 +25,7 @@ def backward(
     """The cotangents of the operands, from those of the final state and of every step's output."""
     matmul, time_axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
     backwards = not recurrence.reverse
-    d_state, d_hs = d_outputs
+    d_state, d_hs = d_outputs[0], d_outputs[1] if recurrence.outputs_state else {"h": d_outputs[1]}
     kernel, matrices = matmul.round(recurrence.matmul.round((operands.kernel, operands.matrices)))
     if not tuning.arranges_weights or math.prod(d_state["h"].shape[:-1]) == 1:
         transposes = Transposes(matmul.transposed, matrices)
@@ -33,13 +33,10 @@ def backward(
         # With several rows, a transposed matrix is repacked at every step, so it is copied once. The barrier
         # keeps XLA from folding that copy back into the matmul.
         transposes = Transposes(matmul, lax.optimization_barrier({name: m.T for name, m in matrices.items()}))
-    constants = spread_over_rows(operands.vectors, operands.state), operands.reset_to
+    constants = spread_over_rows(operands.vectors, operands.state["h"]), operands.reset_to
 
     def step_back(t: Array | int, d_state: State) -> tuple[State, Any, MatmulTerms]:
-        d_output = windows.read(d_hs, t, time_axis)
-        d_state = (
-            _add(d_state, d_output) if recurrence.outputs_state else d_state | {"h": d_state["h"] + d_output}
-        )
+        d_state = d_state | {name: d_state[name] + windows.read(d, t, time_axis) for name, d in d_hs.items()}
         entry, now = windows.read((tape, schedule), t)
         return retreat(recurrence, transposes, constants, entry, now, d_state)
 
@@ -52,28 +49,32 @@ def backward(
         (d_state, d_constants), terms = windows.step_through(
             length, run_step, windows.write_window, ((d_state, d_constants), terms), backwards, tuning.unroll
         )
-        d_inputs = terms.d_inputs(kernel.shape[1])
-        d_kernel = matmul.outer(windows.read_window(xs, start, length, time_axis), d_inputs)
+        window, d_inputs = windows.read_window(xs, start, length, time_axis), terms.d_inputs(kernel.shape[1])
+        # Unless the cell prepares its inputs, this second projection is dead code.
+        products = recurrence.matmul(window, kernel)
+        d_products, d_vectors = unprepare(recurrence, products, operands.vectors, d_inputs)
+        d_kernel = matmul.outer(window, d_products)
         d_bias = None if operands.bias is None else _sum_rows(d_inputs)
         d_matrices = terms.d_matrices(
             matmul, operands.matrices, windows.read_window(tape.state["h"], start, length)
         )
-        d_xs = windows.write_window(d_xs, matmul.transposed(d_inputs, kernel), start, time_axis)
-        return _add(d_weights, (d_kernel, d_bias, d_matrices)), d_xs, d_state, d_constants, terms
+        d_xs = windows.write_window(d_xs, matmul.transposed(d_products, kernel), start, time_axis)
+        return _add(d_weights, (d_kernel, d_bias, d_matrices, d_vectors)), d_xs, d_state, d_constants, terms
 
     d_weights, d_constants = jax.tree.map(
-        jnp.zeros_like, ((operands.kernel, operands.bias, operands.matrices), constants)
+        jnp.zeros_like, ((operands.kernel, operands.bias, operands.matrices, operands.vectors), constants)
     )
-    carry = d_weights, jnp.zeros_like(xs), d_state, d_constants
+    # Allocated this late, d_xs can take the place of the outputs.
+    d_h = windows.read(d_hs["h"], 0, time_axis)
+    carry = d_weights, windows.allocate_like(xs, xs.shape[time_axis], d_h, time_axis), d_state, d_constants
     *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
     for run in cut(recurrence, tuning, xs, backwards):
         # Carried from window to window, the buffers are allocated once and never cleared.
         terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
         carry = run.loop(run_window, (*carry, terms), backwards)[:-1]
-    (d_kernel, d_bias, d_matrices), d_xs, d_state, (d_vectors, d_reset_to) = carry
-    return Operands(
-        d_kernel, d_bias, d_matrices, jax.tree.map(_sum_rows, d_vectors), d_state, d_reset_to, d_xs
-    )
+    (d_kernel, d_bias, d_matrices, d_vectors), d_xs, d_state, (d_spread, d_reset_to) = carry
+    d_vectors = _add(d_vectors, jax.tree.map(_sum_rows, d_spread))
+    return Operands(d_kernel, d_bias, d_matrices, d_vectors, d_state, d_reset_to, d_xs)
 
 
 def _add(totals: Any, more: Any) -> Any:

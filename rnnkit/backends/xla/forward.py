@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.reference import PlainOps
 from rnnkit.backends.xla.tape import Recorder, Tape
 from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import Gates, State
@@ -19,7 +20,7 @@ def forward(
     """The final state, the output of every step, and on request the time-major tape for the backward pass."""
     matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs
     kernel, matrices = matmul.round((operands.kernel, operands.matrices))
-    vectors = spread_over_rows(operands.vectors, operands.state)
+    vectors = spread_over_rows(operands.vectors, operands.state["h"])
     # With no tape to write, XLA fuses all gates into one loop, which is half as fast if they are slices of
     # one array. Projecting gate by gate cures that for a copy of the kernel, which short inputs do not repay.
     rows = math.prod(xs.shape[:-1])
@@ -28,7 +29,8 @@ def forward(
     unit_axes = [axis for axis, size in enumerate(operands.state["h"].shape[:-1]) if size == 1]
 
     def project(xs: Array) -> Gates:
-        return tuple(matmul(xs, kernel) for kernel in kernels)
+        products = tuple(matmul(xs, kernel) for kernel in kernels)
+        return recurrence.prepare(products, operands.vectors, PlainOps(matmul, {}))
 
     def advance(state: State, projected: Gates, now: Schedule) -> tuple[State, Tape | None]:
         inputs = recurrence.add_bias(

@@ -93,8 +93,8 @@ class Recorder:
     def relu(self, x: Array) -> Array:
         return self._keep(self._plain.relu(x))
 
-    def normalize(self, parts: Gates) -> Gates:
-        return self._keep(normalization.normalize(parts))[0]
+    def normalize(self, x: Array) -> Array:
+        return self._keep(normalization.normalize(x))[0]
 
     def _keep(self, y: Any) -> Any:
         self.activations.append(y)
@@ -128,6 +128,16 @@ def retreat(
     return d_state, d_constants, MatmulTerms(joined, rows, _join(d_inputs) if d_inputs else None)
 
 
+def unprepare(
+    recurrence: Recurrence, products: Array, vectors: Weights, d_inputs: Array
+) -> tuple[Array, Weights]:
+    """Pulls `d_inputs` back through the cell's `prepare`, to `products = x @ kernel` and to `vectors`."""
+    recorder = Recorder(recurrence.matmul, {})
+    recurrence.prepare((products,), vectors, recorder)
+    ops = _Replayer(Transposes(recurrence.matmul, {}), {}, recorder.activations)
+    return jax.vjp(lambda p, v: recurrence.prepare((p,), v, ops)[0], products, vectors)[1](d_inputs)
+
+
 class _Replayer:
     """`Ops` for the backward step: recorded values, with the derivatives of what made them."""
 
@@ -156,9 +166,9 @@ class _Replayer:
     def relu(self, x: Array) -> Array:
         return self._activation(x, lambda y, d_y: jnp.where(y > 0, d_y, 0))
 
-    def normalize(self, parts: Gates) -> Gates:
+    def normalize(self, x: Array) -> Array:
         recorded = next(self._activations)
-        return _replay(normalization.pull, parts, recorded[0], recorded)
+        return _replay(normalization.pull, x, recorded[0], recorded)
 
     def _activation(self, x: Array, pull: Callable[[Array, Array], Array]) -> Array:
         y = next(self._activations)
