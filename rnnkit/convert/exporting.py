@@ -1,0 +1,42 @@
+"""What both writers share: the refusal of options that no other framework has, and the weights in order."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from rnnkit import parameters
+from rnnkit.convert import gates
+from rnnkit.layers import RNN
+
+
+def weights_by_layer(rnn: RNN, params: parameters.Params, target: str) -> list[list[gates.Arrays]]:
+    """NumPy weights for each direction of each layer, forward first."""
+    if not isinstance(rnn, RNN):
+        raise TypeError(
+            f"rnn must be a functional rnnkit.RNN, got a {type(rnn).__module__}.{type(rnn).__name__}. Pass "
+            "layer.functional() of a Linen module, or layer.functional and layer.params of an NNX module."
+        )
+    if type(rnn.cell) not in gates.OUR_ORDERS:
+        raise ValueError(f"{target} has no equivalent of {rnn.cell}: only the built-in cells can be exported")
+    refuse(target, rnn.cell, layer_norm=False)
+    # Of the regularisers, only zoneout changes the outputs outside training.
+    refuse(target, rnn, zoneout_rate=0)
+    in_features = _in_features(params)
+    checked = parameters.check(params, rnn.layout(in_features), in_features)
+    return [[jax.tree.map(np.asarray, weights) for weights in layer.values()] for layer in checked.values()]
+
+
+def refuse(target: str, holder: Any, **only: Any) -> None:
+    """Raises unless each of these options, if a layer or cell has it, has the one value that `target` has."""
+    for option, supported in only.items():
+        if (value := getattr(holder, option, supported)) != supported:
+            raise ValueError(f"{target} has no equivalent of {option}={value!r}, so it cannot run this layer")
+
+
+def _in_features(params: Any) -> int:
+    """The rows of the first kernel. In a tree that has none, `parameters.check` will name the fault."""
+    for name in ("layer_0", "forward", "kernel"):
+        params = params.get(name) if isinstance(params, Mapping) else None
+    return (getattr(params, "shape", ()) or (1,))[0]

@@ -1,0 +1,140 @@
+"""What every reader shares: checks of what it finds, and the assembly of a layer from its directions."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rnnkit import shapes
+from rnnkit.cells import Cell
+from rnnkit.convert.gates import Arrays
+from rnnkit.layers import RNN
+from rnnkit.parameters import Params
+from rnnkit.precision import common_dtype, enabled
+
+Converted = tuple[RNN, Params]
+
+_MOST_LISTED = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Direction:
+    """One direction of one layer."""
+
+    source: str
+    """What the user calls it."""
+    cell: Cell
+    weights: Arrays
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Keywords of `RNN`, on which all directions must agree."""
+
+
+def assemble(layers: Sequence[Sequence[Direction]], **options: Any) -> Converted:
+    """A stack of these layers, each of one direction or of two with the forward one first."""
+    directions = [direction for layer in layers for direction in layer]
+    first = directions[0]
+    check_same("cell", {direction.source: direction.cell for direction in directions})
+    check_same("number of directions", {layer[0].source: len(layer) for layer in layers})
+    for name in first.options:
+        check_same(name, {direction.source: direction.options[name] for direction in directions})
+    options |= first.options
+    param_dtype = common_dtype([direction.weights for direction in directions])
+    if options.get("dtype") is not None and np.dtype(options["dtype"]) == param_dtype == np.float32:
+        del options["dtype"]  # The result then equals the layer that a user would write.
+    rnn = RNN(
+        first.cell,
+        num_layers=len(layers),
+        bidirectional=len(layers[0]) == 2,
+        use_bias=any("bias" in direction.weights for direction in directions),
+        param_dtype=param_dtype,
+        **options,
+    )
+    params: Any = rnn.layout(len(first.weights["kernel"]))
+    for layout, layer in zip(params.values(), layers, strict=True):
+        for name, direction in zip(list(layout), layer, strict=True):
+            layout[name] = _parameters(direction, layout[name], param_dtype)
+    return rnn, params
+
+
+def _parameters(direction: Direction, layout: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    arrays = {}
+    for name, weight in layout.items():
+        # Only biases are ever absent, in a direction that has none beside one that has.
+        array = direction.weights[name] if name in direction.weights else np.zeros(weight.shape)
+        shapes.check_shape(f"the {name} of {direction.source}", array.shape, weight.shape, "to fit the rest")
+        # Always a copy, because the source may go on training in place.
+        arrays[name] = np.array(array, dtype, order="C")
+    # Without jax_enable_x64, a JAX array would round float64 for good.
+    return jax.tree.map(jnp.asarray, arrays) if enabled(dtype) == dtype else arrays
+
+
+def floats(name: str, value: Any, *shape: int | None) -> np.ndarray:
+    """`value` as a NumPy array of floats with this shape, where None is any size but 0."""
+    if not isinstance(value, np.ndarray | jax.Array):
+        raise TypeError(f"{name} must be an array, got a {type(value).__name__}")
+    shapes.float_dtype(f"the dtype of {name}", value.dtype)
+    if value.ndim != len(shape) or not value.size:
+        raise ValueError(f"{name} must have {len(shape)} axes, none empty, but has shape {value.shape}")
+    expected = tuple(got if size is None else size for size, got in zip(shape, value.shape, strict=True))
+    shapes.check_shape(name, value.shape, expected, "to fit the rest of the layer")
+    return np.asarray(value)
+
+
+def check_same(what: str, values: Mapping[str, Any]) -> None:
+    """Refuses layers or directions that differ in something of which an `RNN` has only one."""
+    if len(set(values.values())) > 1:
+        found = "; ".join(f"{source} has {value}" for source, value in values.items())
+        raise ValueError(
+            f"the layers and directions of one RNN must have the same {what}, but {found}. "
+            "Convert them one at a time."
+        )
+
+
+def check_keys(where: str, found: Collection[str], expected: Collection[str], hint: str = "") -> None:
+    """Refuses a tree of weights with a key too many or too few."""
+    faults = {
+        "has the unknown keys": [key for key in found if key not in expected],
+        "lacks the keys": [key for key in expected if key not in found],
+    }
+    if described := [f"{fault} {listing(keys)}" for fault, keys in faults.items() if keys]:
+        raise ValueError(f"{where} {' and '.join(described)}. Found: {listing(found)}. {hint}".strip())
+
+
+def stock_class(value: Any, classes: Collection[type], methods: Iterable[str], hint: str = "") -> type:
+    """The first of `classes` that `value` is an instance of, if it overrides none of that one's maths."""
+    name = type(value).__name__
+    base = next((cls for cls in classes if isinstance(value, cls)), None)
+    if base is None:
+        known = ", ".join(cls.__name__ for cls in classes)
+        raise ValueError(f"cannot convert a {name}: rnnkit knows the maths of {known}. {hint}".strip())
+    for method in methods:
+        if method in vars(value) or getattr(type(value), method, None) is not getattr(base, method, None):
+            raise ValueError(
+                f"cannot convert a {name}: it overrides {base.__name__}.{method}, so its maths is unknown. "
+                f"{hint}".strip()
+            )
+    return base
+
+
+def unsupported(source: str, option: str, value: Any, supported: str) -> ValueError:
+    """The error for an option that changes the maths."""
+    shown = getattr(value, "__name__", None) or repr(value)
+    return ValueError(f"cannot convert {source} exactly: it has {option}={shown}, and rnnkit has {supported}")
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, with dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def listing(names: Iterable[str]) -> str:
+    """Names for an error message. A whole checkpoint's would fill the screen."""
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + more or "nothing"

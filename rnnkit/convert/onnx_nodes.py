@@ -1,0 +1,156 @@
+"""One recurrent ONNX node: its weights, and whether it sits on top of another. Importing this loads ONNX."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import onnx
+
+from rnnkit import shapes
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.convert import gates, onnx_operators
+from rnnkit.convert.importing import Direction, floats, unsupported
+from rnnkit.convert.onnx_graph import Graph, NotConstantError, attributes
+
+_GATE_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
+_UNDERSTOOD = {"hidden_size", "direction", "layout", "activations", "linear_before_reset"}
+_WITHOUT_EFFECT = {"activation_alpha", "activation_beta", "output_sequence"}
+"""Sigmoid, Tanh and Relu take no constants, and the last only says whether `Y` is wanted."""
+_REARRANGING = "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"
+_STATES = "initial_h", "initial_c"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """An `LSTM`, `GRU` or `RNN` node, and the graph that it is in."""
+
+    graph: Graph
+    proto: onnx.NodeProto
+
+    @property
+    def name(self) -> str:
+        """Names are optional in ONNX. A node without one goes by its first output."""
+        return self.proto.name or next(filter(None, self.proto.output), "")
+
+    def __str__(self) -> str:
+        return f"{self.proto.op_type} node {self.name!r}"
+
+    def read(self, ignore_initial_state: bool) -> list[Direction]:
+        """The node's one or two directions."""
+        for name, value in self._attributes.items():
+            if name not in _UNDERSTOOD | _WITHOUT_EFFECT and (name, value) != ("input_forget", 0):
+                raise unsupported(str(self), name, value, "no such option")
+        direction = self._attributes.get("direction", "forward")
+        shapes.check_choice(f"the direction of {self}", direction, ("forward", "reverse", "bidirectional"))
+        count = self._directions
+        features = self._attributes.get("hidden_size") or self._weight("R", count, None, None).shape[-1]
+        cells = [self._cell(features, index) for index in range(count)]
+        width = cells[0].gates * features
+        kernels = self._weight("W", count, width, None)
+        recurrent_kernels = self._weight("R", count, width, features)
+        biases = self._weight("B", count, 2 * width) if "B" in self._inputs else None
+        peepholes = self._weight("P", count, 3 * features) if "P" in self._inputs else None
+        self._check_initial_state(features, ignore_initial_state)
+        directions = []
+        for index, cell in enumerate(cells):
+            pair = () if biases is None else np.split(biases[index], 2)
+            products = gates.Products(kernels[index].T, recurrent_kernels[index].T, *pair)
+            weights = gates.merge(cell, products, gates.ONNX_ORDERS)
+            if peepholes is not None:
+                weights["peepholes"] = gates.reorder(
+                    peepholes[index], gates.ONNX_PEEPHOLES, gates.OUR_PEEPHOLES
+                )
+            label = f"the backward direction of {self}" if index else str(self)
+            directions.append(Direction(label, cell, weights, {"reverse": direction == "reverse"}))
+        return directions
+
+    def is_stacked_on(self, lower: "Node", bottom: "Node") -> bool:
+        """Whether this is the next layer above `lower`, in a stack that starts at `bottom`."""
+        graph = self.graph
+        path = graph.behind(self._inputs["X"], _REARRANGING)
+        if graph is not lower.graph or path[-1] != lower.proto.output[0]:
+            return False
+        # A stack gives out only its top layer's outputs, and takes every layer's state from its caller.
+        states = [self._inputs[name] for name in _STATES if name in self._inputs]
+        if any(graph.uses(name) > 1 for name in path) or any(
+            graph.ancestors(state).intersection(lower.proto.output) for state in states
+        ):
+            return False
+        return self._lengths == lower._lengths and self._receives_joined_outputs(lower, bottom)
+
+    def _receives_joined_outputs(self, lower: "Node", bottom: "Node") -> bool:
+        """Runs the nodes between two layers on numbered outputs, because exporters spell them in many ways."""
+        shape = self.graph.trial_shape(bottom._inputs["X"]) or (5, 7)
+        steps, batch = reversed(shape[:2]) if bottom._is_batch_major else shape[:2]
+        features = lower._weight("R", None, None, None).shape[-1]
+        numbered = np.arange(steps * batch * lower._directions * features).reshape(steps, batch, -1, features)
+        expected = numbered.reshape(steps, batch, -1)
+        outputs = numbered.swapaxes(0, 1) if lower._is_batch_major else numbered.swapaxes(1, 2)
+        try:
+            received = self.graph.value(self._inputs["X"], {lower.proto.output[0]: outputs})
+        except (NotConstantError, ValueError):  # The second is a reshape that does not fit.
+            return False
+        return np.array_equal(received, expected.swapaxes(0, 1) if self._is_batch_major else expected)
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, Any]:
+        return attributes(self.proto)
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, str]:
+        return {
+            role: name for role, name in zip(onnx_operators.INPUTS, self.proto.input, strict=False) if name
+        }
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self._attributes.get("direction") == "bidirectional" else 1
+
+    @property
+    def _is_batch_major(self) -> bool:
+        return bool(self._attributes.get("layout"))
+
+    @property
+    def _lengths(self) -> str:
+        return self.graph.behind(self._inputs.get("sequence_lens", ""), ("Cast", "Identity"))[-1]
+
+    def _weight(self, role: str, *shape: int | None) -> np.ndarray:
+        try:
+            return floats(f"{role} of {self}", self.graph.value(self._inputs.get(role, "")), *shape)
+        except NotConstantError as error:
+            raise ValueError(
+                f"{role} of {self} is not stored in the model: it depends on {error.args[0]!r}, which is "
+                "known only at run time. Export the model with its parameters, in eval mode."
+            ) from None
+
+    def _cell(self, features: int, index: int) -> Cell:
+        operator, given = self.proto.op_type, self._attributes.get("activations", [])
+        names = [name.lower() for name in given]
+        if operator == "RNN":
+            activation: Any = "".join(names[index : index + 1]) if names else "tanh"
+            if activation not in ("tanh", "relu"):
+                raise unsupported(str(self), "activations", given, "only Tanh or Relu for each direction")
+            return ElmanCell(features, activation=activation)
+        if names and names != _GATE_ACTIVATIONS[operator] * self._directions:
+            defaults = ", ".join(name.title() for name in _GATE_ACTIVATIONS[operator])
+            raise unsupported(str(self), "activations", given, f"only {defaults} for each direction")
+        if operator == "GRU":
+            return GRUCell(features, reset_after=bool(self._attributes.get("linear_before_reset")))
+        return LSTMCell(features, peepholes="P" in self._inputs)
+
+    def _check_initial_state(self, features: int, ignore_values: bool) -> None:
+        for role, name in self._inputs.items():
+            if role not in _STATES:
+                continue
+            width = (self.graph.known_shape(name) or (features,))[-1]
+            if isinstance(width, int) and width != features:
+                raise ValueError(
+                    f"{self} has hidden_size={features}, but its {role} has {width} features. PyTorch writes "
+                    "such a broken node for an LSTM with proj_size: use from_torch for that."
+                )
+            if not ignore_values and self.graph.is_stored_and_nonzero(name):
+                raise ValueError(
+                    f"{self} starts from an {role} that is stored in the model, {name!r}, and a layer starts "
+                    "from zeros. Convert with ignore_initial_state=True, and pass that state as initial_carry."
+                )

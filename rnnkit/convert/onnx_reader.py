@@ -1,0 +1,78 @@
+"""From ONNX: which nodes make up the layer."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rnnkit import shapes
+from rnnkit.convert import importing
+from rnnkit.convert.importing import Converted, listing
+
+if TYPE_CHECKING:
+    from rnnkit.convert.onnx_nodes import Node
+
+
+def from_onnx(
+    model_or_path: Any,
+    node: str | int | Sequence[str | int] | None = None,
+    *,
+    ignore_initial_state: bool = False,
+) -> Converted:
+    """Converts an `LSTM`, `GRU` or `RNN` node, or a stack of them. The rest of the graph is not converted.
+
+    Whatever the node's `layout`, the result takes batch-major inputs, unless it is called with
+    `time_major=True`. `sequence_lens`, `initial_h` and `initial_c` become arguments of `apply`.
+
+    Args:
+        model_or_path: An `onnx.ModelProto`, its bytes, or the path of its file.
+        node: A node's name, or its number among the recurrent nodes; or a list of those, for a stack from the
+            bottom up. By default all recurrent nodes, which must then form one stack.
+        ignore_initial_state: Converts a node even though the model stores a non-zero initial state for it.
+
+    Returns:
+        The layer and its parameters.
+    """
+    from rnnkit.convert import onnx_graph
+    from rnnkit.convert.onnx_nodes import Node
+
+    shapes.check_flag("ignore_initial_state", ignore_initial_state)
+    graph = onnx_graph.load(model_or_path)
+    found = list(itertools.starmap(Node, graph.recurrent_nodes()))
+    if not found:
+        raise ValueError(
+            "the model has no LSTM, GRU or RNN node. Found the operators "
+            f"{listing(sorted({part.op_type for part in graph.proto.node}))}. PyTorch unrolls its cells, and "
+            "nn.RNN too unless it exports with dynamo=False: use from_torch for those."
+        )
+    wanted = range(len(found)) if node is None else node if isinstance(node, list | tuple) else [node]
+    stacks = _stacks([_pick(found, name) for name in wanted])
+    if len(stacks) != 1:
+        raise ValueError(
+            f"the nodes {listing(part.name for stack in stacks for part in stack)} are not one stack of layers, "
+            "in which each feeds only the next, unchanged and with the same lengths. Pass node= one name, or "
+            f"one of these lists: {[[part.name for part in stack] for stack in _stacks(found)]}."
+        )
+    return importing.assemble([part.read(ignore_initial_state) for part in stacks[0]])
+
+
+def _pick(found: list["Node"], name: Any) -> "Node":
+    if isinstance(name, bool) or not isinstance(name, str | int):
+        raise TypeError(f"node must be a name, a number or a list of those, got {name!r}")
+    matches = [node for number, node in enumerate(found) if name in (node.name, number)]
+    if len(matches) != 1:
+        raise ValueError(
+            f"node={name!r} matches {len(matches)} recurrent nodes. Found, numbered from 0: "
+            f"{listing(node.name for node in found)}."
+        )
+    return matches[0]
+
+
+def _stacks(nodes: list["Node"]) -> list[list["Node"]]:
+    stacks: list[list[Node]] = []
+    for node in nodes:
+        below = next((stack for stack in stacks if node.is_stacked_on(stack[-1], stack[0])), None)
+        if below is None:
+            stacks.append([node])
+        else:
+            below.append(node)
+    return stacks

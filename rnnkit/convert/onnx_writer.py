@@ -1,0 +1,149 @@
+"""To ONNX: one `LSTM`, `GRU` or `RNN` node for each layer."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from rnnkit import shapes
+from rnnkit.cells import ElmanCell, GRUCell
+from rnnkit.convert import exporting, gates, onnx_operators
+from rnnkit.layers import RNN
+from rnnkit.parameters import Params
+from rnnkit.precision import common_dtype, enabled
+
+if TYPE_CHECKING:
+    import onnx
+
+_OPSET = 17
+"""Old enough for most runtimes. Later sets add nothing to these operators that onnxruntime runs."""
+
+
+def to_onnx(
+    rnn: RNN, params: Params, *, seq_lengths: bool = True, initial_state: bool = False
+) -> "onnx.ModelProto":
+    """A model that computes `rnn.apply(params, xs, deterministic=True)`, for any batch size and length.
+
+    Its inputs are `xs [batch, time, in_features]` and those asked for below. Its outputs are
+    `ys [batch, time, out_features]`, and the final `h`, and an LSTM's `c`, shaped like `carry.h`.
+
+    Args:
+        rnn: A functional layer.
+        params: Its parameters. The model has their dtype, but float32 in place of bfloat16.
+        seq_lengths: Adds the input `seq_lengths [batch]`, of int32.
+        initial_state: Adds the input `initial_h`, and an LSTM's `initial_c`, shaped like `carry.h`.
+    """
+    shapes.check_flag("seq_lengths", seq_lengths)
+    shapes.check_flag("initial_state", initial_state)
+    layers = exporting.weights_by_layer(rnn, params, "ONNX")
+    exporting.refuse("ONNX", rnn.cell, projection_features=None)
+    dtype = enabled(common_dtype(layers, [] if rnn.dtype is None else np.zeros((), rnn.dtype)))
+    if dtype == jnp.bfloat16:  # onnxruntime has no recurrent kernels for it.
+        dtype = np.dtype(np.float32)
+    parts = list(rnn.cell.state_features())
+    state_shape = [len(layers) * len(layers[0]), "batch", rnn.cell.features]
+
+    graph = _Builder()
+    graph.input("xs", dtype, ["batch", "time", len(layers[0][0]["kernel"])])
+    feeds: list[dict[str, str]] = [{} for _ in layers]
+    if seq_lengths:
+        graph.input("seq_lengths", np.dtype(np.int32), ["batch"])
+        feeds = [{"sequence_lens": "seq_lengths"} for _ in layers]
+    for role in [f"initial_{part}" for part in parts if initial_state]:
+        graph.input(role, dtype, state_shape)
+        for number, feed in enumerate(feeds):
+            feed[role] = f"layer_{number}.{role}"
+        graph.node("Split", [role], *(feed[role] for feed in feeds), axis=0)
+
+    # onnxruntime does not implement layout=1, so the nodes are time-major.
+    inputs = graph.node("Transpose", ["xs"], "xs_by_time", perm=[1, 0, 2])
+    # Not -1 for the last axis, which an input of no steps would leave undetermined.
+    joined_shape = graph.constant("joined_shape", np.array([0, 0, rnn.out_features], np.int64))
+    for number, (directions, feed) in enumerate(zip(layers, feeds, strict=True)):
+        name = f"layer_{number}"
+        for role, array in _weights(rnn, directions).items():
+            feed[role] = graph.constant(f"{name}.{role}", array.astype(dtype))
+        outputs = _recurrent_node(graph, rnn, name, feed | {"X": inputs})
+        by_row = graph.node("Transpose", [outputs], f"{name}.by_row", perm=[0, 2, 1, 3])
+        inputs = graph.node("Reshape", [by_row, joined_shape], f"{name}.ys")
+    graph.node("Transpose", [inputs], "ys", perm=[1, 0, 2])
+    graph.output("ys", dtype, ["batch", "time", rnn.out_features])
+
+    is_empty = _empty_rows(graph, seq_lengths) if initial_state else None
+    for part in parts:
+        finals = [f"layer_{number}.{part}" for number in range(len(layers))]
+        stacked = graph.node("Concat", finals, f"final_{part}" if is_empty else part, axis=0)
+        if is_empty:  # For a row of no steps, onnxruntime returns zeros and not the initial state.
+            graph.node("Where", [is_empty, f"initial_{part}", stacked], part)
+        graph.output(part, dtype, state_shape)
+    return graph.model()
+
+
+def _weights(rnn: RNN, directions: list[gates.Arrays]) -> gates.Arrays:
+    split = [gates.split(rnn.cell, weights, gates.ONNX_ORDERS) for weights in directions]
+    arrays = {"W": [part.kernel.T for part in split], "R": [part.recurrent_kernel.T for part in split]}
+    if rnn.use_bias:
+        arrays["B"] = [np.concatenate(part[2:]) for part in split]
+    if "peepholes" in directions[0]:
+        arrays["P"] = [
+            gates.reorder(w["peepholes"], gates.OUR_PEEPHOLES, gates.ONNX_PEEPHOLES) for w in directions
+        ]
+    return {role: np.stack(parts) for role, parts in arrays.items()}
+
+
+def _recurrent_node(graph: "_Builder", rnn: RNN, name: str, feed: dict[str, str]) -> str:
+    cell = rnn.cell
+    direction = "bidirectional" if rnn.bidirectional else "reverse" if rnn.reverse else "forward"
+    attributes: dict[str, Any] = {"hidden_size": int(cell.features), "direction": direction}
+    if isinstance(cell, GRUCell):
+        attributes["linear_before_reset"] = int(cell.reset_after)
+    if isinstance(cell, ElmanCell):
+        attributes["activations"] = [cell.activation.title()] * (2 if rnn.bidirectional else 1)
+    operator = next(operator for operator, cls in onnx_operators.CELLS.items() if cls is type(cell))
+    count = max(map(onnx_operators.INPUTS.index, feed)) + 1
+    inputs = [feed.get(role, "") for role in onnx_operators.INPUTS[:count]]
+    outputs = [f"{name}.{part}" for part in ("Y", *cell.state_features())]
+    return graph.node(operator, inputs, *outputs, name=name, **attributes)
+
+
+def _empty_rows(graph: "_Builder", has_lengths: bool) -> str:
+    """Booleans that broadcast against a state."""
+    if has_lengths:
+        lengths = graph.node("Cast", ["seq_lengths"], "lengths", to=graph.element_type(np.dtype(np.int64)))
+    else:
+        lengths = graph.node("Shape", ["xs"], "lengths", start=1, end=2)
+    column = graph.node(
+        "Unsqueeze", [lengths, graph.constant("last_axis", np.array([1], np.int64))], "column"
+    )
+    return graph.node("Equal", [column, graph.constant("zero", np.zeros((), np.int64))], "is_empty")
+
+
+class _Builder:
+    """A graph under construction. Tensors go by their names."""
+
+    def __init__(self) -> None:
+        from onnx import helper, numpy_helper
+
+        self._helper, self._from_array = helper, numpy_helper.from_array
+        self._graph = helper.make_graph([], "rnnkit", [], [])
+        self.element_type = helper.np_dtype_to_tensor_dtype
+
+    def input(self, name: str, dtype: np.dtype, shape: list[Any]) -> None:
+        self._graph.input.append(self._helper.make_tensor_value_info(name, self.element_type(dtype), shape))
+
+    def output(self, name: str, dtype: np.dtype, shape: list[Any]) -> None:
+        self._graph.output.append(self._helper.make_tensor_value_info(name, self.element_type(dtype), shape))
+
+    def constant(self, name: str, array: np.ndarray) -> str:
+        self._graph.initializer.append(self._from_array(array, name))
+        return name
+
+    def node(self, operator: str, inputs: list[str], *outputs: str, **attributes: Any) -> str:
+        """Adds a node, and returns its first output."""
+        self._graph.node.append(self._helper.make_node(operator, inputs, outputs, **attributes))
+        return outputs[0]
+
+    def model(self) -> "onnx.ModelProto":
+        # The default is the newest file format, which runtimes learn to read only later.
+        opsets = [self._helper.make_opsetid("", _OPSET)]
+        return self._helper.make_model_gen_version(self._graph, opset_imports=opsets, producer_name="rnnkit")

@@ -1,0 +1,50 @@
+"""To PyTorch."""
+
+from typing import Any
+
+import numpy as np
+
+from rnnkit import shapes
+from rnnkit.convert import exporting, gates, torch_names
+from rnnkit.layers import RNN
+from rnnkit.parameters import Params
+from rnnkit.precision import accumulation_dtype
+
+
+def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = False) -> dict[str, Any]:
+    """The state dict of the `nn.LSTM`, `nn.GRU` or `nn.RNN` that computes what this layer does.
+
+    Args:
+        rnn: A functional layer.
+        params: Its parameters. Their dtypes are kept.
+        prefix: The layer's path within a whole model, such as `"encoder.lstm."`.
+        as_numpy: Gives NumPy arrays in place of tensors, and needs no PyTorch.
+    """
+    prefix = torch_names.dotted(prefix)
+    shapes.check_flag("as_numpy", as_numpy)
+    layers = exporting.weights_by_layer(rnn, params, "PyTorch")
+    exporting.refuse("PyTorch", rnn, reverse=False)
+    exporting.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)
+    if (projection := getattr(rnn.cell, "projection_features", None) or 0) >= rnn.cell.features:
+        raise ValueError(
+            f"PyTorch needs projection_features below the {rnn.cell.features} features, but it is {projection}"
+        )
+    state_dict = {}
+    for layer, directions in enumerate(layers):
+        for direction, weights in enumerate(directions):
+            arrays = dict(zip(torch_names.STEMS.values(), gates.split(rnn.cell, weights), strict=True))
+            arrays[torch_names.PROJECTION_STEM] = weights.get("projection_kernel")
+            for stem, array in arrays.items():
+                if array is not None:
+                    # Contiguous, because safetensors would save a transposed view in the wrong order.
+                    state_dict[prefix + stem + torch_names.suffix(layer, direction)] = array.T.copy()
+    return state_dict if as_numpy else {key: _to_tensor(array) for key, array in state_dict.items()}
+
+
+def _to_tensor(array: np.ndarray) -> Any:
+    import torch
+
+    # PyTorch cannot take bfloat16 from NumPy. The detour through float32 loses nothing.
+    return torch.from_numpy(array.astype(accumulation_dtype(array.dtype))).to(
+        getattr(torch, array.dtype.name)
+    )
