@@ -1,5 +1,7 @@
 """Against PyTorch's own layers: packed, stacked and bidirectional."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -9,13 +11,16 @@ torch = pytest.importorskip("torch")
 
 PEERS = {
     "lstm": torch.nn.LSTM,
+    "projected": functools.partial(torch.nn.LSTM, proj_size=5),
     "gru": torch.nn.GRU,
     "tanh": torch.nn.RNN,
-    "relu": lambda *args, **options: torch.nn.RNN(*args, nonlinearity="relu", **options),
+    "relu": functools.partial(torch.nn.RNN, nonlinearity="relu"),
 }
+OURS = LAYERS | {"projected": functools.partial(LAYERS["lstm"], projection_features=5)}
 
 
 def torch_weights(params):
+    """Not `to_torch`, because gradients must flow through it, and because an oracle should share no code."""
     weights = {}
     for layer, directions in params.items():
         for direction, p in directions.items():
@@ -27,14 +32,17 @@ def torch_weights(params):
                 f"bias_ih_{suffix}": p["bias"],
                 f"bias_hh_{suffix}": torch.cat([torch.zeros(len(p["bias"]) - len(candidate)), candidate]),
             }
+            if "projection_kernel" in p:
+                weights[f"weight_hr_{suffix}"] = p["projection_kernel"].T
     return weights
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
 @pytest.mark.parametrize("cell", PEERS)
 def test_outputs_states_and_gradients_match(cell, implementation):
     batch, steps, features, width = 6, 50, 7, 16
     lengths = [50, 3, 27, 1, 50, 41]
-    rnn = LAYERS[cell](width, num_layers=2, bidirectional=True, implementation=implementation)
+    rnn = OURS[cell](width, num_layers=2, bidirectional=True, implementation=implementation)
     args = random_params(rnn, features), normal(0, batch, steps, features), random_parts(rnn, (batch,))
 
     def ours(params, xs, state):
@@ -51,10 +59,10 @@ def test_outputs_states_and_gradients_match(cell, implementation):
     )
     peer = PEERS[cell](features, width, num_layers=2, bidirectional=True, batch_first=True).double()
     packed = torch.nn.utils.rnn.pack_padded_sequence(xs, lengths, batch_first=True, enforce_sorted=False)
-    start = (state["h"], state["c"]) if cell == "lstm" else state["h"]
+    start = (state["h"], state["c"]) if "c" in state else state["h"]
     packed, final = torch.func.functional_call(peer, torch_weights(params), (packed, start))
     ys, _ = torch.nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)
-    theirs = dict(zip("hc", final, strict=True)) if cell == "lstm" else {"h": final}, ys
+    theirs = dict(zip("hc", final, strict=True)) if "c" in state else {"h": final}, ys
     sum(jax.tree.leaves(jax.tree.map(lambda t, w: (t * torch.tensor(w)).sum(), theirs, weights))).backward()
 
     assert_close(result, jax.tree.map(lambda t: np.asarray(t.detach()), theirs))

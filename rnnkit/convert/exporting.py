@@ -1,6 +1,5 @@
 """What both writers share: the refusal of options that no other framework has, and the weights in order."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -23,7 +22,7 @@ def weights_by_layer(rnn: RNN, params: parameters.Params, target: str) -> list[l
     refuse(target, rnn.cell, layer_norm=False)
     # Of the regularisers, only zoneout changes the outputs outside training.
     refuse(target, rnn, zoneout_rate=0)
-    in_features = _in_features(params)
+    in_features = parameters.in_features_of(params)
     checked = parameters.check(params, rnn.layout(in_features), in_features)
     return [[jax.tree.map(np.asarray, weights) for weights in layer.values()] for layer in checked.values()]
 
@@ -33,10 +32,3 @@ def refuse(target: str, holder: Any, **only: Any) -> None:
     for option, supported in only.items():
         if (value := getattr(holder, option, supported)) != supported:
             raise ValueError(f"{target} has no equivalent of {option}={value!r}, so it cannot run this layer")
-
-
-def _in_features(params: Any) -> int:
-    """The rows of the first kernel. In a tree that has none, `parameters.check` will name the fault."""
-    for name in ("layer_0", "forward", "kernel"):
-        params = params.get(name) if isinstance(params, Mapping) else None
-    return (getattr(params, "shape", ()) or (1,))[0]

@@ -103,7 +103,7 @@ def check_keys(where: str, found: Collection[str], expected: Collection[str], hi
         raise ValueError(f"{where} {' and '.join(described)}. Found: {listing(found)}. {hint}".strip())
 
 
-def stock_class(value: Any, classes: Collection[type], methods: Iterable[str], hint: str = "") -> type:
+def stock_class(value: Any, classes: Collection[type], methods: Iterable[str], hint: str = "") -> Any:
     """The first of `classes` that `value` is an instance of, if it overrides none of that one's maths."""
     name = type(value).__name__
     base = next((cls for cls in classes if isinstance(value, cls)), None)
@@ -127,7 +127,7 @@ def unsupported(source: str, option: str, value: Any, supported: str) -> ValueEr
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts as one, with dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

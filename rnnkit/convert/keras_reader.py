@@ -137,7 +137,7 @@ def _read_cell(keras: Any, source: Any, label: str) -> Direction:
 
 def _input_dropout(wrappers: list[Any], stacks: list[list[Any]]) -> dict[str, Any]:
     """Each Keras cell drops its own input, with one mask for all steps."""
-    options = {}
+    options: dict[str, Any] = {}
     for option, depths in (("input_dropout_rate", [0]), ("dropout_rate", range(1, len(stacks[0])))):
         rates = {
             _label(wrapper, depth): cells[depth].dropout

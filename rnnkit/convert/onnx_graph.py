@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.reference import ReferenceEvaluator
 
 from rnnkit.convert import onnx_operators
@@ -142,8 +142,9 @@ class Graph:
             ):
                 raise
             inputs = {source.input[0]: np.broadcast_to(np.float32(0), shape)}
-        outputs: Any = ReferenceEvaluator(source, opsets={source.domain: self.opset}).run(None, inputs)
-        known.update(zip(source.output, outputs, strict=False))
+        # Given a bare node, the evaluator would use the newest version of its operator.
+        alone = onnx.helper.make_graph([source], "alone", [], [onnx.ValueInfoProto(name=name)])
+        (known[name],) = ReferenceEvaluator(alone, opsets={source.domain: self.opset}).run(None, inputs)
         return known[name]
 
 

@@ -80,7 +80,7 @@ class Node:
         return self._lengths == lower._lengths and self._receives_joined_outputs(lower, bottom)
 
     def _receives_joined_outputs(self, lower: "Node", bottom: "Node") -> bool:
-        """Runs the nodes between two layers on numbered outputs, because exporters spell them in many ways."""
+        """Runs the nodes between two layers on numbered outputs, since exporters spell them in many ways."""
         shape = self.graph.trial_shape(bottom._inputs["X"]) or (5, 7)
         steps, batch = reversed(shape[:2]) if bottom._is_batch_major else shape[:2]
         features = lower._weight("R", None, None, None).shape[-1]
@@ -152,5 +152,5 @@ class Node:
             if not ignore_values and self.graph.is_stored_and_nonzero(name):
                 raise ValueError(
                     f"{self} starts from an {role} that is stored in the model, {name!r}, and a layer starts "
-                    "from zeros. Convert with ignore_initial_state=True, and pass that state as initial_carry."
+                    "from zeros. Convert with ignore_initial_state=True, and pass it as initial_carry."
                 )

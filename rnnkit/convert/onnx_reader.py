@@ -48,8 +48,8 @@ def from_onnx(
     stacks = _stacks([_pick(found, name) for name in wanted])
     if len(stacks) != 1:
         raise ValueError(
-            f"the nodes {listing(part.name for stack in stacks for part in stack)} are not one stack of layers, "
-            "in which each feeds only the next, unchanged and with the same lengths. Pass node= one name, or "
+            f"the nodes {listing(part.name for stack in stacks for part in stack)} are not one stack, in "
+            "which each feeds only the next, unchanged and with the same lengths. Pass as node one name, or "
             f"one of these lists: {[[part.name for part in stack] for stack in _stacks(found)]}."
         )
     return importing.assemble([part.read(ignore_initial_state) for part in stacks[0]])

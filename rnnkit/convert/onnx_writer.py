@@ -69,12 +69,14 @@ def to_onnx(
     graph.node("Transpose", [inputs], "ys", perm=[1, 0, 2])
     graph.output("ys", dtype, ["batch", "time", rnn.out_features])
 
-    is_empty = _empty_rows(graph, seq_lengths) if initial_state else None
+    # For a row of no steps, onnxruntime's final state is zeros, or even memory that it never wrote.
+    is_empty = _empty_rows(graph, seq_lengths)
     for part in parts:
         finals = [f"layer_{number}.{part}" for number in range(len(layers))]
-        stacked = graph.node("Concat", finals, f"final_{part}" if is_empty else part, axis=0)
-        if is_empty:  # For a row of no steps, onnxruntime returns zeros and not the initial state.
-            graph.node("Where", [is_empty, f"initial_{part}", stacked], part)
+        if not initial_state:
+            graph.constant(f"initial_{part}", np.zeros((), dtype))
+        stacked = graph.node("Concat", finals, f"final_{part}", axis=0)
+        graph.node("Where", [is_empty, f"initial_{part}", stacked], part)
         graph.output(part, dtype, state_shape)
     return graph.model()
 
@@ -83,7 +85,7 @@ def _weights(rnn: RNN, directions: list[gates.Arrays]) -> gates.Arrays:
     split = [gates.split(rnn.cell, weights, gates.ONNX_ORDERS) for weights in directions]
     arrays = {"W": [part.kernel.T for part in split], "R": [part.recurrent_kernel.T for part in split]}
     if rnn.use_bias:
-        arrays["B"] = [np.concatenate(part[2:]) for part in split]
+        arrays["B"] = [np.r_[part.input_bias, part.recurrent_bias] for part in split]
     if "peepholes" in directions[0]:
         arrays["P"] = [
             gates.reorder(w["peepholes"], gates.OUR_PEEPHOLES, gates.ONNX_PEEPHOLES) for w in directions

@@ -79,7 +79,7 @@ def _find_layer(keys: Collection[str], prefix: str) -> str:
         raise ValueError(f"no weights of an nn.LSTM, nn.GRU or nn.RNN are under prefix={prefix!r}. {found}.")
     if len(candidates) > 1:
         raise ValueError(
-            f"several recurrent layers are under prefix={prefix!r}: {listing(candidates)}. Pass one as prefix."
+            f"several recurrent layers are under prefix={prefix!r}: {listing(candidates)}. Choose one."
         )
     (path,) = candidates
     if others := [key for key in under if not key.startswith(path)]:

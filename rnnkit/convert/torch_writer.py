@@ -27,7 +27,7 @@ def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = Fal
     exporting.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)
     if (projection := getattr(rnn.cell, "projection_features", None) or 0) >= rnn.cell.features:
         raise ValueError(
-            f"PyTorch needs projection_features below the {rnn.cell.features} features, but it is {projection}"
+            f"PyTorch needs projection_features below features={rnn.cell.features}, but it is {projection}"
         )
     state_dict = {}
     for layer, directions in enumerate(layers):
