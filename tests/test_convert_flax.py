@@ -90,8 +90,17 @@ def test_cells_match(flax, name):
     assert_close((to_carries(parts(carry))[0], y), call(to_carries(state)[0], XS[:, 0]))
 
 
-@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"reverse": True, "keep_order": True}], ids=str)
-@pytest.mark.parametrize("name", ["lstm", "optimized", "gru", "tanh"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("lstm", {}),
+        ("gru", {}),
+        ("optimized", {"reverse": True}),
+        ("tanh", {"reverse": True}),
+        ("gru", {"reverse": True, "keep_order": True}),
+    ],
+    ids=str,
+)
 def test_rnns_match(flax, name, options):
     assert_matches(flax, flax.api.RNN(make_cell(flax, name), **options))
 

@@ -1,6 +1,7 @@
 """To and from PyTorch, against PyTorch itself."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -169,6 +170,10 @@ def test_a_subclass_converts_unless_its_maths_may_differ():
         from_torch(Doubled(IN, WIDTH))
     with pytest.raises(ValueError, match="cannot convert a OwnCell"):
         from_torch(OwnCell(IN, WIDTH, True, 4))
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but its files live on.
+        scripted = torch.jit.script(nn.Sequential(nn.GRUCell(IN, WIDTH)))
+    with pytest.raises(ValueError, match=r"ScriptModule.*state_dict\(\)"):
+        from_torch(scripted)
     hooked = nn.GRU(IN, WIDTH)
     hooked.register_forward_hook(lambda module, args, result: (2 * result[0], result[1]))
     with pytest.raises(ValueError, match="forward hooks"):

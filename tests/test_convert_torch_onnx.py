@@ -18,7 +18,7 @@ EXPORTERS = {
     "script": {"dynamo": False},
     "script_unfolded": {"dynamo": False, "do_constant_folding": False, "keep_initializers_as_inputs": True},
     "script_dynamic": {"dynamo": False, "input_names": ["xs"], "dynamic_axes": {"xs": {0: "a", 1: "b"}}},
-    "script_opset_9": {"dynamo": False, "opset_version": 9},
+    "script_opset_7": {"dynamo": False, "opset_version": 7},
     "dynamo": {},
     "dynamo_unfolded": {"optimize": False},
     "dynamo_dynamic": {"dynamic_shapes": ({0: "a", 1: "b"},)},
@@ -71,18 +71,23 @@ class Tagger(nn.Module):
         self.embed = nn.Embedding(9, IN)
         self.rnn = nn.LSTM(IN, WIDTH, num_layers=2, bidirectional=True, batch_first=True)
         self.head = nn.Linear(2 * WIDTH, 2)
+        self.start = None
 
     def forward(self, tokens, lengths=None):
         if lengths is None:
             return self.head(self.rnn(self.embed(tokens))[0])
         packed = nn.utils.rnn.pack_padded_sequence(self.embed(tokens), lengths, True, enforce_sorted=False)
-        return self.head(nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], True)[0])
+        return self.head(nn.utils.rnn.pad_packed_sequence(self.rnn(packed, self.start)[0], True)[0])
 
 
 def test_a_stack_within_a_whole_model(export):
     model, tokens = Tagger(), np.ones(XS.shape[:2], np.int64)
     assert_same(from_onnx(export(model, tokens, LENGTHS, dynamo=False)), model.rnn)
     assert_same(from_onnx(export(model, tokens[:, :2], dynamic_shapes=({0: "batch"},))), model.rnn)
+    # Packing sorts the state by the lengths, which does not make it an input.
+    model.start = (torch.ones(4, len(tokens), WIDTH),) * 2
+    with pytest.raises(ValueError, match="initial_h that is stored"):
+        from_onnx(export(model, tokens, LENGTHS, dynamo=False))
 
 
 class Translator(nn.Module):

@@ -124,7 +124,7 @@ def _read_cell(keras: Any, source: Any, label: str) -> Direction:
         )
 
     def read(name: str, *leading: int | None) -> np.ndarray:
-        value = keras.ops.convert_to_numpy(getattr(source, name))
+        value = keras.ops.convert_to_numpy(getattr(source, name).value)
         return floats(f"the {name} of {label}", value, *leading, cell.gates * cell.features)
 
     biases = []

@@ -15,6 +15,11 @@ from rnnkit.convert import onnx_operators
 
 _STANDARD_DOMAINS = "", "ai.onnx"
 _READS_ONLY_SHAPE = "Shape", "Size"
+_FILLING = "ConstantOfShape", "ConstantFill"
+_VALUE_INPUTS = dict.fromkeys(_READS_ONLY_SHAPE + _FILLING, 0) | dict.fromkeys(
+    ("CastLike", "Expand", "Gather", "Reshape", "Slice", "Tile"), 1
+)
+"""How many inputs give an operator its values, where the rest give only sizes, indices or a type."""
 _RANDOM = "Random", "Bernoulli", "Multinomial", "Dropout"
 
 
@@ -95,12 +100,13 @@ class Graph:
         for node in (source for source in sources if isinstance(source, onnx.NodeProto)):
             if node.op_type == "Constant":
                 constants.append(self.value(node.output[0]))
-            elif node.op_type == "ConstantOfShape":
-                constants += [_to_array(attribute.t) for attribute in node.attribute]
+            elif node.op_type in _FILLING:
+                fill = attributes(node).get("value", 0)
+                constants.append(_to_array(fill) if isinstance(fill, onnx.TensorProto) else np.array(fill))
             elif node.op_type.startswith(_RANDOM):
                 return True
-        # Integers and booleans are sizes and indices.
-        return any(constant.dtype.kind not in "iub" and constant.any() for constant in constants)
+        # Integers are the axes of operators such as Unsqueeze.
+        return any(constant.dtype.kind != "i" and constant.any() for constant in constants)
 
     def known_shape(self, name: str) -> tuple[int | str, ...] | None:
         """Sizes or their symbols, or None if not even the number of axes is known."""
@@ -172,11 +178,7 @@ def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 def _reads(node: onnx.NodeProto) -> list[str]:
     """The tensors whose values a node reads, also from within its bodies."""
-    own = (
-        []
-        if node.op_type in _READS_ONLY_SHAPE
-        else list(node.input[: 1 if node.op_type == "CastLike" else None])
-    )
+    own = list(node.input[: _VALUE_INPUTS.get(node.op_type)])
     return own + [name for body in _bodies(node) for name in _uses(body)]
 
 

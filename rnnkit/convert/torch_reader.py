@@ -52,7 +52,7 @@ def from_torch(
         from rnnkit.convert import torch_modules
 
         path = _find_layer(module_or_state_dict.state_dict(), prefix)
-        module = module_or_state_dict.get_submodule(path.removesuffix("."))
+        module = dict(module_or_state_dict.named_modules(remove_duplicate=False))[path.removesuffix(".")]
         tensors = {path + name: tensor for name, tensor in torch_modules.weights(module).items()}
         activation = torch_modules.activation(module, activation)
         dropout_rate = torch_modules.dropout_rate(module) if dropout_rate is None else dropout_rate
