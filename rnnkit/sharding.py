@@ -47,4 +47,6 @@ def compiler_sharded(
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_specs())(*args)
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_specs())
+        # shard_map cannot keep values of another mesh for its backward pass, so there they are recomputed.
+        return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*args)
