@@ -11,8 +11,9 @@ from jax import Array
 
 import rnnkit
 from benchmarks import timing
-from benchmarks.contestants import KEY, LAYERS, Compiled, Shape, with_flax_cell, with_rnnkit
+from benchmarks.contestants import KEY, LAYERS, Compiled, Shape, with_rnnkit
 from benchmarks.peers import FLAX_UNROLLS
+from benchmarks.rivals import with_flax
 from rnnkit.cells import Gates, State, Weights
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -78,9 +79,7 @@ def _variants(cell: str, shape: Shape) -> dict[str, Compiled]:
     if cell == "LSTM":
         variants["A user's LSTM"] = with_rnnkit(rnnkit.RNN(UsersLSTMCell(shape.width)), shape, True)
         for unroll in FLAX_UNROLLS:
-            variants[f"flax {unroll}"] = with_flax_cell(
-                FlaxLayerNormLSTMCell(shape.width), shape, True, unroll
-            )
+            variants[f"flax {unroll}"] = with_flax(FlaxLayerNormLSTMCell, shape, True, unroll)
     return variants
 
 

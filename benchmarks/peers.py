@@ -1,42 +1,130 @@
-"""rnnkit against Flax and PyTorch: dense float32 layers, forward and training."""
+"""rnnkit against Flax, Keras, PyTorch and onnxruntime, and against itself through each interface."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from benchmarks import timing
-from benchmarks.contestants import LAYERS, Shape, with_flax, with_rnnkit, with_torch
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import rnnkit.linen
+from benchmarks import rivals, timing
+from benchmarks.contestants import KEY, LAYERS, Compiled, Form, Shape, compile_work, with_rnnkit
+from benchmarks.report import Measurement
 
 FLAX_UNROLLS = 1, 4
 
-
-def table(shapes: list[Shape], rounds: int) -> Iterator[list[str]]:
-    """The header, a row for each case, and the summaries. Ratios above 1 are wins, but for memory."""
-    yield [
-        *("Cell", "T, B, in, H"),
-        *("Training, ms", "Flax / ours", "PyTorch / ours", "Our memory / Flax's"),
-        *("Forward, ms", "Flax / ours", "PyTorch / ours"),
-    ]
-    rows = []
-    for cell in LAYERS:
-        for shape in shapes:
-            rows.append(_measure(cell, shape, True, rounds) + _measure(cell, shape, False, rounds)[:3])
-            yield [cell, str(shape), *map(timing.show, rows[-1])]
-    columns = list(zip(*rows, strict=True))
-    mean = statistics.geometric_mean
-    for label, speed, memory in (("Geometric mean", mean, mean), ("Worst", min, max)):
-        summaries: list[Callable[..., float] | None] = [None, speed, speed, memory, None, speed, speed]
-        values = (f(c) if f and None not in c else None for f, c in zip(summaries, columns, strict=True))
-        yield [f"**{label}**", "", *map(timing.show, values)]
+Contestants = dict[str, Callable[[], object] | None]
 
 
-def _measure(cell: str, shape: Shape, train: bool, rounds: int) -> list[float | None]:
-    ours = with_rnnkit(LAYERS[cell](shape.width), shape, train)
-    flax = {f"flax {unroll}": with_flax(cell, shape, train, unroll) for unroll in FLAX_UNROLLS}
-    torch = with_torch(cell, shape, train)
-    times = timing.race({"ours": ours, **flax, **({"torch": torch} if torch else {})}, rounds)
-    return [
-        1e3 * statistics.median(times["ours"]),
-        min(timing.ratio(times[name], times["ours"]) for name in flax),
-        timing.ratio(times["torch"], times["ours"]) if torch else None,
-        ours.temporary_bytes / min(variant.temporary_bytes for variant in flax.values()),
-    ]
+def measure(shapes: list[Shape], rounds: int) -> Iterator[Measurement]:
+    """Every shape is raced dense. In turn, each cell also goes through the interfaces, or is raced ragged
+    and bidirectional, or with few rows stacked.
+    """
+    rate = _matmul_rate()
+    for index, shape in enumerate(shapes):
+        for number, cell in enumerate(LAYERS):
+            yield from _race(cell, shape, Form(), rounds, rate)
+            if (index + number) % 2:
+                yield from _interfaces(cell, shape, rounds)
+                yield from _one_step(cell, shape, rounds)
+            else:
+                ragged = Form(bidirectional=True, lengths=shape.lengths())
+                yield from _race(cell, shape, ragged if shape.batch > 4 else Form(layers=2), rounds, rate)
+
+
+def _race(cell: str, shape: Shape, form: Form, rounds: int, rate: float) -> Iterator[Measurement]:
+    rnn = LAYERS[cell](shape.width, num_layers=form.layers, bidirectional=form.bidirectional)
+    case = f"{form.name} {cell} {shape}"
+    for work, train in (("Training", True), ("Forward", False)):
+        ours = with_rnnkit(rnn, shape, train, seq_lengths=form.lengths)
+        flax = {f"Flax {n}": rivals.with_flax(cell, shape, train, n, form=form) for n in FLAX_UNROLLS}
+        others: Contestants = {
+            "Keras": rivals.with_keras(cell, shape, train, form),
+            "PyTorch": rivals.with_torch(cell, shape, train, form=form),
+            "onnxruntime": None if train else rivals.with_onnxruntime(cell, shape, form),
+        }
+        times = _time({"ours": ours, **flax, **others}, rounds)
+        seconds = statistics.median(times["ours"])
+        ratios = {name: timing.ratio(samples, times["ours"]) for name, samples in times.items()}
+        yield Measurement(work, "Flax", case, min(ratios[name] for name in flax), seconds)
+        # The peers have their own kernels for some cases, so those are reported apart.
+        kinds = {
+            "PyTorch": ", LSTM without padding"
+            if cell == "LSTM" and form.lengths is None
+            else ", GRU or ragged",
+            "onnxruntime": ", without padding" if form.lengths is None else ", ragged",
+        }
+        for peer in (name for name in others if name in ratios):
+            yield Measurement(work + kinds.get(peer, ""), peer, case, ratios[peer], seconds)
+        if form.name == "dense":
+            flops = (
+                2 * shape.steps * shape.batch * (shape.inputs + shape.width) * shape.width * rnn.cell.gates
+            )
+            share = flops * (3 if train else 1) / seconds / rate
+            yield Measurement(f"{work}, share of the matmul rate", "A large matmul", case, share, seconds)
+        if train:
+            least = min(variant.temporary_bytes for variant in flax.values())
+            yield Measurement("Temporary memory of training", "Flax", case, least / ours.temporary_bytes)
+            compiling = flax["Flax 1"].compile_seconds / ours.compile_seconds
+            yield Measurement("Compiling training", "Flax", case, compiling, ours.compile_seconds)
+
+
+def _interfaces(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
+    rnn, module = LAYERS[cell](shape.width), getattr(rnnkit.linen, cell)(shape.width)
+    params, xs, case = rnn.init(KEY, shape.inputs), jnp.asarray(shape.data()), f"dense {cell} {shape}"
+    training: Contestants = {
+        "plain": compile_work(lambda params, xs: rnn.apply(params, xs)[1], params, shape, True),
+        "Training through Linen": compile_work(module.apply, {"params": params}, shape, True),
+        "Training through NNX": _with_nnx(rnn, params, shape),
+        "Training in bfloat16": with_rnnkit(LAYERS[cell](shape.width, dtype="bfloat16"), shape, True),
+    }
+    forward: Contestants = {
+        "plain": Compiled(rnn.apply, params, xs),
+        "Forward in bfloat16": Compiled(LAYERS[cell](shape.width, dtype="bfloat16").apply, params, xs),
+        "Forward without `jit`": lambda: jax.block_until_ready(rnn.apply(params, xs)),
+    }
+    for contestants in (training, forward):
+        times = _time(contestants, 2 * rounds)  # These ratios are near 1, so they need more rounds.
+        plain = times.pop("plain")
+        for work, samples in times.items():
+            ratio = timing.ratio(plain, samples)
+            yield Measurement(work, "Functional, float32, jitted", case, ratio, statistics.median(samples))
+
+
+def _with_nnx(rnn: rnnkit.RNN, params: Any, shape: Shape) -> Compiled | None:
+    try:
+        layer = rnnkit.nnx.RNN.from_functional(rnn, params)
+    except ImportError:  # Some pairs of Flax and JAX have no NNX.
+        return None
+    return compile_work(lambda layer, xs: layer(xs), layer, shape, True)
+
+
+def _one_step(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
+    rnn, theirs, x = LAYERS[cell](shape.width), rivals.FLAX_CELLS[cell](shape.width), shape.data()[:1, 0]
+    carry = theirs.initialize_carry(KEY, x.shape)
+    contestants: Contestants = {
+        "ours": Compiled(rnn.step, rnn.init(KEY, shape.inputs), rnn.initialize_carry(1), x),
+        "flax": Compiled(theirs.apply, jax.jit(theirs.init)(KEY, carry, x), carry, x),
+    }
+    times, case = _time(contestants, 2 * rounds), f"{cell} 1, 1, {shape.inputs}, {shape.width}"
+    ratio = timing.ratio(times["flax"], times["ours"])
+    yield Measurement(
+        "One jitted `step` at B=1", "Flax's cell", case, ratio, statistics.median(times["ours"])
+    )
+
+
+def _time(contestants: Contestants, rounds: int) -> dict[str, list[float]]:
+    return timing.race({name: run for name, run in contestants.items() if run}, rounds)
+
+
+def _matmul_rate(size: int = 1024) -> float:
+    """The best FLOP/s of a float32 matmul on the default device."""
+    run, best = Compiled(jnp.matmul, *np.ones((2, size, size), np.float32)), float("inf")
+    for _ in range(20):
+        start = time.perf_counter()
+        run()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best

@@ -78,10 +78,11 @@ def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
     fill = jnp.expand_dims(lax.stop_gradient(after).sum(-1, keepdims=True), axis)
     leaves, tree = jax.tree.flatten(one_step)
     # XLA would make equal buffers by filling one more, and copying that.
-    return tree.unflatten(
+    buffers = (
         jnp.broadcast_to((fill + index).astype(leaf.dtype), (*leaf.shape[:axis], steps, *leaf.shape[axis:]))
         for index, leaf in enumerate(leaves)
     )
+    return jax.tree.unflatten(tree, buffers)
 
 
 def allocate_like(arrays: Any, steps: int, after: Array, axis: int) -> Any:
