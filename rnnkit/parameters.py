@@ -60,7 +60,8 @@ def in_features_of(params: Any) -> int:
         return len(params["layer_0"]["forward"]["kernel"])
     except (KeyError, TypeError):
         raise ValueError(
-            f'params must hold params["layer_0"]["forward"]["kernel"], but is {jax.tree.structure(params)}'
+            f'params must hold an array at ["layer_0"]["forward"]["kernel"], but is '
+            f'{jax.tree.structure(params)}. From Linen, pass nn.unbox(variables["params"]).'
         ) from None
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.xla import idle
 from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat, unprepare
 from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import State
@@ -71,7 +72,9 @@ def backward(
     for run in cut(recurrence, tuning, xs, backwards):
         # Carried from window to window, the buffers are allocated once and never cleared.
         terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
-        carry = run.loop(run_window, (*carry, terms), backwards)[:-1]
+        carry = run.loop(idle.skipping(recurrence, tuning, schedule, run_window), (*carry, terms), backwards)[
+            :-1
+        ]
     (d_kernel, d_bias, d_matrices, d_vectors), d_xs, d_state, (d_spread, d_reset_to) = carry
     d_vectors = _add(d_vectors, jax.tree.map(_sum_rows, d_spread))
     return Operands(d_kernel, d_bias, d_matrices, d_vectors, d_state, d_reset_to, d_xs)

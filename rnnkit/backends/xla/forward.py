@@ -9,6 +9,7 @@ from jax import Array, lax
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.reference import PlainOps
+from rnnkit.backends.xla import idle
 from rnnkit.backends.xla.tape import Recorder, Tape
 from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import Gates, State
@@ -65,6 +66,6 @@ def forward(
     tape = windows.allocate(jax.eval_shape(first_entry), steps, after=h) if taped else None
     carry = operands.state, (hs, tape)
     for run in cut(recurrence, tuning, xs, recurrence.reverse):
-        carry = run.loop(run_window, carry, recurrence.reverse)
+        carry = run.loop(idle.skipping(recurrence, tuning, schedule, run_window), carry, recurrence.reverse)
     state, (hs, tape) = carry
     return (state, hs), tape

@@ -20,15 +20,17 @@ class Tuning(NamedTuple):
     """Steps in one iteration of the compiled loop."""
     arranges_weights: bool
     """Whether to copy weights into the forms that XLA's CPU kernels prefer."""
+    skips_padding: bool
+    """Whether to branch around windows of padding. A GPU would wait for the host at each branch."""
 
 
 # With fewer rows, adding up the weight gradients costs a fair part of computing them. With more, matmuls
 # get no faster and the buffers leave the cache.
-CPU = Tuning(fewest_rows=128, most_rows=1024, unroll=1, arranges_weights=True)
+CPU = Tuning(fewest_rows=128, most_rows=1024, unroll=1, arranges_weights=True, skips_padding=True)
 
 # A step costs what its kernel launches cost, and unrolled steps share their writes to the tape and the
 # loop's bookkeeping. Windows serve only to bound memory.
-GPU = Tuning(fewest_rows=16384, most_rows=65536, unroll=8, arranges_weights=False)
+GPU = Tuning(fewest_rows=16384, most_rows=65536, unroll=8, arranges_weights=False, skips_padding=False)
 
 
 def cut(recurrence: Recurrence, tuning: Tuning, xs: Array, reverse: bool) -> list[Run]:

@@ -1,0 +1,47 @@
+"""Skips windows in which every row is padding, as when a batch is padded to a fixed length."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+from jax import Array, lax
+
+from rnnkit.backends import windows
+from rnnkit.backends.problem import Recurrence, Schedule
+from rnnkit.backends.xla.tuning import Tuning
+
+T = TypeVar("T")
+Body = Callable[[int, Array, T], T]
+
+
+def skipping(recurrence: Recurrence, tuning: Tuning, schedule: Schedule, run_window: Body[T]) -> Body[T]:
+    """`run_window`, unless it would change no state.
+
+    A skipped window's outputs and input gradients are left unwritten. The layer zeroes both on padding.
+    """
+    # With several devices the rows may be sharded, and looking at all of them would take a collective.
+    if (
+        schedule.mask is None
+        or recurrence.outputs_state
+        or not tuning.skips_padding
+        or jax.device_count() > 1
+    ):
+        return run_window
+    busy = schedule.mask if schedule.resets is None else schedule.mask | schedule.resets
+
+    def run_if_busy(length: int, start: Array, carry: T) -> T:
+        needed = _any(windows.read_window(busy, start, length))
+        return lax.cond(needed, lambda carry: run_window(length, start, carry), lambda carry: carry, carry)
+
+    return run_if_busy
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: Array) -> Array:
+    """Also over the lanes of a `vmap`, where a `cond` that differs between them would copy every buffer."""
+    return flags.any()
+
+
+@_any.def_vmap
+def _(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any(flags), False

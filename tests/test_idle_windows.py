@@ -1,0 +1,59 @@
+"""On one device, windows of nothing but padding are skipped."""
+
+import conformance
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, normal, random_params, score
+
+import rnnkit
+
+XS = normal(0, 8, 67, 3)  # Cut into windows that start at 0, 17, 34 and 51.
+MASK = (normal(1, 8, 67) > -1) & np.isin(np.arange(67) // 17, [0, 2])
+
+
+@pytest.fixture(autouse=True)
+def _one_device(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("reset_in_the_gap", [False, True])
+def test_results_match_the_oracle(reset_in_the_gap):
+    rnn = rnnkit.LSTM(4, num_layers=2, bidirectional=True, input_dropout_rate=0.2)
+    resets = np.eye(8, 67, 20, bool) if reset_in_the_gap else None
+    conformance.compare("lstm", rnn, np.where(MASK[..., None], XS, 0), MASK, resets, None)
+
+
+def test_the_cell_does_not_run_in_them():
+    steps = []
+
+    class Counting(rnnkit.GRUCell):
+        def update(self, *arguments):
+            jax.debug.callback(lambda: steps.append(1))
+            return super().update(*arguments)
+
+    rnn = rnnkit.RNN(Counting(4))
+    jax.block_until_ready(rnn.apply(random_params(rnn, 3), XS, mask=MASK))
+    jax.effects_barrier()
+    assert len(steps) == 34
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda xs: jax.vmap(jax.value_and_grad(f))(jnp.stack([xs, xs]), np.stack([MASK, ~MASK])),
+        lambda f: jax.grad(
+            lambda xs: (jax.grad(lambda xs: jax.lax.map(lambda x: f(x, MASK), xs[None]).sum())(xs) ** 2).sum()
+        ),
+    ],
+    ids=["vmap over masks", "second derivative under scan"],
+)
+def test_it_composes_with_transforms(transform):
+    def result(implementation):
+        rnn = rnnkit.GRU(4, implementation=implementation)
+        params = random_params(rnn, 3)
+        return jax.jit(transform(lambda xs, mask: score(rnn.apply(params, xs, mask=mask))))(XS)
+
+    assert_close(result(None), result("reference"))
