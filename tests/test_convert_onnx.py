@@ -195,6 +195,25 @@ def test_a_stored_initial_state_is_not_dropped_silently(how):
     assert_equal(from_onnx(model(0.5), ignore_initial_state=True)[1], from_onnx(model(0))[1])
 
 
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_stored_state_of_integers_is_told_from_axes_and_sizes(value):
+    state = [
+        constant("stored", np.full((1, 2 * BATCH, WIDTH), value)),
+        constant("axes", [-3]),
+        constant("sizes", [BATCH, BATCH]),
+        make_node("Squeeze", ["stored", "axes"], ["rows"]),
+        make_node("Split", ["rows", "sizes"], ["first", "second"]),
+        make_node("Unsqueeze", ["first", "axes"], ["whole"]),
+        make_node("Cast", ["whole"], ["h"], to=onnx.TensorProto.FLOAT),
+    ]
+    model = make_model(state + recurrent("GRU", "a", extra=["", "h"]))
+    if value:
+        with pytest.raises(ValueError, match="initial_h that is stored"):
+            from_onnx(model)
+    else:
+        assert_outputs_match(model, from_onnx(model))
+
+
 def test_nodes_in_a_branch_see_the_outer_weights():
     def branch(node):
         return helper.make_graph([node], node.name, [], [helper.make_empty_tensor_value_info(node.output[0])])

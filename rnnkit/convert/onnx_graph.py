@@ -17,7 +17,7 @@ _STANDARD_DOMAINS = "", "ai.onnx"
 _READS_ONLY_SHAPE = "Shape", "Size"
 _FILLING = "ConstantOfShape", "ConstantFill"
 _VALUE_INPUTS = dict.fromkeys(_READS_ONLY_SHAPE + _FILLING, 0) | dict.fromkeys(
-    ("CastLike", "Expand", "Gather", "Reshape", "Slice", "Tile"), 1
+    ("CastLike", "Expand", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze"), 1
 )
 """How many inputs give an operator its values, where the rest give only sizes, indices or a type."""
 _RANDOM = "Random", "Bernoulli", "Multinomial", "Dropout"
@@ -105,8 +105,7 @@ class Graph:
                 constants.append(_to_array(fill) if isinstance(fill, onnx.TensorProto) else np.array(fill))
             elif node.op_type.startswith(_RANDOM):
                 return True
-        # Integers are the axes of operators such as Unsqueeze.
-        return any(constant.dtype.kind != "i" and constant.any() for constant in constants)
+        return any(constant.any() for constant in constants)
 
     def known_shape(self, name: str) -> tuple[int | str, ...] | None:
         """Sizes or their symbols, or None if not even the number of axes is known."""
