@@ -155,6 +155,11 @@ class Doubled(layers.LSTMCell):
         return super().call(2 * inputs, states)
 
 
+class Wrapped(layers.GRU):
+    def __call__(self, sequences, **options):
+        return super().__call__(2 * sequences, **options)
+
+
 def bidirectional(forward, backward):
     return layers.Bidirectional(layers.GRU(2, **forward), backward_layer=backward)
 
@@ -174,6 +179,7 @@ def bidirectional(forward, backward):
         (lambda: layers.Bidirectional(layers.RNN([layers.GRUCell(2), layers.GRUCell(2)])), "stacked cells"),
         (lambda: layers.RNN([layers.GRUCell(2), layers.GRUCell(3)]), "features=2.*cell 1.*features=3"),
         (lambda: layers.RNN(Doubled(2)), r"Doubled.*LSTMCell\.call"),
+        (lambda: Wrapped(2), r"Wrapped.*GRU\.__call__"),
         (lambda: layers.Dense(2), "cannot convert a Dense"),
     ],
 )

@@ -162,12 +162,18 @@ def test_a_subclass_converts_unless_its_maths_may_differ():
         def forward(self, xs):
             return super().forward(2 * xs)
 
+    class Wrapped(nn.GRU):
+        def __call__(self, xs):
+            return super().__call__(2 * xs)
+
     class OwnCell(nn.RNNCellBase):
         pass
 
     assert from_torch(Renamed(IN, WIDTH))[0] == rnnkit.GRU(WIDTH)
     with pytest.raises(ValueError, match=r"Doubled.*GRU\.forward"):
         from_torch(Doubled(IN, WIDTH))
+    with pytest.raises(ValueError, match=r"Wrapped.*GRU\.__call__"):
+        from_torch(Wrapped(IN, WIDTH))
     with pytest.raises(ValueError, match="cannot convert a OwnCell"):
         from_torch(OwnCell(IN, WIDTH, True, 4))
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but its files live on.

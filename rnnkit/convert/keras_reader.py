@@ -11,6 +11,7 @@ from rnnkit.convert import gates, importing
 from rnnkit.convert.importing import Converted, Direction, floats, unsupported
 
 _MATHS = (
+    "__call__",
     "call",
     "inner_loop",
     "get_initial_state",

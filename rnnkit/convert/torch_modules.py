@@ -15,7 +15,7 @@ _HINT = "If it computes what the stock layer does, pass its state_dict()."
 
 def weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """The weights that the next call in eval mode would use, after any pruning or reparametrisation."""
-    importing.stock_class(module, _CLASSES, ["forward"], _HINT)
+    importing.stock_class(module, _CLASSES, ["__call__", "forward"], _HINT)
     # PyTorch has no public list of a module's hooks.
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     if unknown := [hook for hook in hooks if not isinstance(hook, _WEIGHT_HOOKS)]:
