@@ -264,8 +264,19 @@ def test_a_stack_is_one_layer_and_its_nodes_can_be_picked():
         from_onnx(model, ["b", "a"])
     with pytest.raises(ValueError, match=r"node='c' matches 0.*'a', 'b'"):
         from_onnx(model, "c")
-    with pytest.raises(TypeError, match="node must be"):
-        from_onnx(model, 1.0)
+    for wrong in (1.0, True, []):
+        with pytest.raises(TypeError, match="node must be"):
+            from_onnx(model, wrong)
+
+
+def test_nodes_are_picked_by_themselves_and_by_numpy_integers():
+    model = two_layers(joining())
+    nodes = [node for node in model.graph.node if node.op_type == "GRU"]
+    assert_equal(from_onnx(model, nodes)[1], from_onnx(model)[1])
+    for given in (nodes[1], np.int64(1)):
+        assert_equal(from_onnx(model, given)[1], from_onnx(model, "b")[1])
+    with pytest.raises(ValueError, match=r"node='Constant' matches 0.*'a', 'b'"):
+        from_onnx(model, model.graph.node[0])
 
 
 def test_a_batch_major_stack_is_one_layer():

@@ -1,5 +1,6 @@
 """From the ONNX files that PyTorch's two exporters really write."""
 
+import io
 import warnings
 
 import numpy as np
@@ -63,6 +64,15 @@ def assert_same(converted, module):
 def test_an_exported_stack_is_the_module(export, kind, exporter):
     module = MODULES[kind]()
     assert_same(from_onnx(export(module, **EXPORTERS[exporter])), module)
+
+
+def test_exports_that_never_reach_a_file():
+    module, args, buffer = nn.GRU(IN, WIDTH).eval(), (torch.tensor(XS[:2]),), io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, args, buffer, dynamo=False)
+        program = torch.onnx.export(module, args, verbose=False)
+    assert_same(from_onnx(buffer), module)
+    assert_same(from_onnx(program), module)
 
 
 class Tagger(nn.Module):

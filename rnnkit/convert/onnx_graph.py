@@ -1,6 +1,7 @@
 """Questions about an ONNX graph: where a tensor comes from, and its value. Importing this loads ONNX."""
 
 import collections
+import io
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -29,6 +30,10 @@ class NotConstantError(Exception):
 
 def load(model_or_path: Any) -> "Graph":
     """The main graph of a model, of its bytes, or of its file together with any external data."""
+    # torch.onnx.export either fills a buffer, which it leaves at its end, or returns a program.
+    if isinstance(model_or_path, io.BytesIO):
+        model_or_path = model_or_path.getvalue()
+    model_or_path = getattr(model_or_path, "model_proto", model_or_path)
     try:
         if isinstance(model_or_path, str | os.PathLike):
             model = onnx.load(model_or_path)

@@ -1,6 +1,7 @@
 """From ONNX: which nodes make up the layer."""
 
 import itertools
+import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +10,14 @@ from rnnkit.convert import importing
 from rnnkit.convert.importing import Converted, listing
 
 if TYPE_CHECKING:
+    from onnx import NodeProto
+
     from rnnkit.convert.onnx_nodes import Node
 
 
 def from_onnx(
     model_or_path: Any,
-    node: str | int | Sequence[str | int] | None = None,
+    node: "str | int | NodeProto | Sequence[str | int | NodeProto] | None" = None,
     *,
     ignore_initial_state: bool = False,
 ) -> Converted:
@@ -24,9 +27,10 @@ def from_onnx(
     `time_major=True`. `sequence_lens`, `initial_h` and `initial_c` become arguments of `apply`.
 
     Args:
-        model_or_path: An `onnx.ModelProto`, its bytes, or the path of its file.
-        node: A node's name, or its number among the recurrent nodes; or a list of those, for a stack from the
-            bottom up. By default all recurrent nodes, which must then form one stack.
+        model_or_path: An `onnx.ModelProto`, its bytes or a `BytesIO` of them, the path of its file, or the
+            program that `torch.onnx.export` returns.
+        node: A node, its name, or its number among the recurrent nodes; or a list of those, for a stack from
+            the bottom up. By default all recurrent nodes, which must then form one stack.
         ignore_initial_state: Converts a node even though the model stores a non-zero initial state for it.
 
     Returns:
@@ -44,7 +48,9 @@ def from_onnx(
             f"{listing(sorted({part.op_type for part in graph.proto.node}))}. PyTorch unrolls its cells, and "
             "nn.RNN too unless it exports with dynamo=False: use from_torch for those."
         )
-    wanted = range(len(found)) if node is None else node if isinstance(node, list | tuple) else [node]
+    wanted = (
+        range(len(found)) if node is None else node if isinstance(node, list | tuple) and node else [node]
+    )
     stacks = _stacks([_pick(found, name) for name in wanted])
     if len(stacks) != 1:
         raise ValueError(
@@ -56,9 +62,15 @@ def from_onnx(
 
 
 def _pick(found: list["Node"], name: Any) -> "Node":
-    if isinstance(name, bool) or not isinstance(name, str | int):
-        raise TypeError(f"node must be a name, a number or a list of those, got {name!r}")
-    matches = [node for number, node in enumerate(found) if name in (node.name, number)]
+    if isinstance(name, type(found[0].proto)):
+        matches = [node for node in found if node.proto == name]
+        name = name.name or name.op_type
+    elif isinstance(name, str | numbers.Integral) and not isinstance(name, bool):
+        matches = [node for number, node in enumerate(found) if name in (node.name, number)]
+    else:
+        raise TypeError(
+            f"node must be a NodeProto, a name, a number or a non-empty list of those, got {name!r}"
+        )
     if len(matches) != 1:
         raise ValueError(
             f"node={name!r} matches {len(matches)} recurrent nodes. Found, numbered from 0: "
