@@ -169,6 +169,7 @@ def bidirectional(forward, backward):
     [
         (lambda: layers.LSTM(2, activation="relu"), "activation=relu"),
         (lambda: layers.GRU(2, recurrent_activation="hard_sigmoid"), "recurrent_activation=hard_sigmoid"),
+        (lambda: layers.GRU(2, activation=jax.numpy.tanh), r"=tanh.*only keras\.activations\.tanh"),
         (lambda: layers.SimpleRNN(2, activation=None), "activation=linear"),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode="sum"), "merge_mode='sum'"),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode=None), "merge_mode=None"),

@@ -129,7 +129,7 @@ def test_the_two_grus_place_the_recurrent_candidate_bias_differently(linear_befo
             "Relu",
         ),
         ("RNN", {"activations": ["LeakyRelu"]}, "LeakyRelu"),
-        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "'relu'.*backward.*'tanh'"),
+        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "'Relu', 'Tanh'.*the same"),
         ("RNN", {"direction": "bidirectional", "activations": ["Relu"]}, "for each direction"),
         ("GRU", {"direction": "sideways"}, "sideways"),
         ("GRU", {"hidden_size": 4}, r"W of GRU node 'a' must have shape \(1, 12, 3\).*\(1, 15, 3\)"),

@@ -109,7 +109,9 @@ def _read_cell(keras: Any, source: Any, label: str) -> Direction:
         for name in choices:
             if function in (getattr(keras.activations, name), getattr(keras.ops, name)):
                 return name
-        raise unsupported(label, option, function, f"only {' or '.join(choices)} there")
+        # In full, because another library's function of the same name is refused too.
+        supported = " or ".join(f"keras.activations.{name}" for name in choices)
+        raise unsupported(label, option, function, f"only {supported} there")
 
     if not source.built:
         raise ValueError(f"{label} is not built, so it has no weights. Call it, or load its weights, first.")

@@ -45,15 +45,15 @@ class Node:
         shapes.check_choice(f"the direction of {self}", direction, ("forward", "reverse", "bidirectional"))
         count = self._directions
         features = self._attributes.get("hidden_size") or self._weight("R", count, None, None).shape[-1]
-        cells = [self._cell(features, index) for index in range(count)]
-        width = cells[0].gates * features
+        cell = self._cell(features)
+        width = cell.gates * features
         kernels = self._weight("W", count, width, None)
         recurrent_kernels = self._weight("R", count, width, features)
         biases = self._weight("B", count, 2 * width) if "B" in self._inputs else None
         peepholes = self._weight("P", count, 3 * features) if "P" in self._inputs else None
         self._check_initial_state(features, ignore_initial_state)
         directions = []
-        for index, cell in enumerate(cells):
+        for index in range(count):
             pair = () if biases is None else np.split(biases[index], 2)
             products = gates.Products(kernels[index].T, recurrent_kernels[index].T, *pair)
             weights = gates.merge(cell, products, gates.ONNX_ORDERS)
@@ -124,14 +124,16 @@ class Node:
                 "known only at run time. Export the model with its parameters, in eval mode."
             ) from None
 
-    def _cell(self, features: int, index: int) -> Cell:
+    def _cell(self, features: int) -> Cell:
         operator, given = self.proto.op_type, self._attributes.get("activations", [])
         names = [name.lower() for name in given]
         if operator == "RNN":
-            activation: Any = "".join(names[index : index + 1]) if names else "tanh"
-            if activation not in ("tanh", "relu"):
-                raise unsupported(str(self), "activations", given, "only Tanh or Relu for each direction")
-            return ElmanCell(features, activation=activation)
+            # The operator's default has two entries, even for one direction.
+            used: Any = (names or ["tanh", "tanh"])[: self._directions]
+            if used not in (["tanh"] * self._directions, ["relu"] * self._directions):
+                supported = "only Tanh or Relu, the same for each direction"
+                raise unsupported(str(self), "activations", given, supported)
+            return ElmanCell(features, activation=used[0])
         if names and names != _GATE_ACTIVATIONS[operator] * self._directions:
             defaults = ", ".join(name.title() for name in _GATE_ACTIVATIONS[operator])
             raise unsupported(str(self), "activations", given, f"only {defaults} for each direction")
