@@ -29,7 +29,8 @@ def to_onnx(
 
     Args:
         rnn: A functional layer.
-        params: Its parameters. The model has their dtype, but float32 in place of bfloat16.
+        params: Its parameters. The model has their dtype, or `rnn.dtype` if that is wider. It has float32 in
+            place of bfloat16, and of float64 without `jax_enable_x64`.
         seq_lengths: Adds the input `seq_lengths [batch]`, of int32.
         initial_state: Adds the input `initial_h`, and an LSTM's `initial_c`, shaped like `carry.h`.
     """
