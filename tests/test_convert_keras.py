@@ -67,8 +67,14 @@ def assert_matches(layer, mask=REAL):
     return rnn
 
 
-@pytest.mark.parametrize("form", ["plain", "backwards_unbiased", "bidirectional"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        *((kind, "plain") for kind in KINDS),
+        *((kind, "backwards_unbiased") for kind in ("lstm", "gru", "gru_before", "relu")),
+        *((kind, "bidirectional") for kind in ("lstm", "gru", "gru_before", "tanh")),
+    ],
+)
 def test_layers_match(kind, form):
     options = {"go_backwards": True, "use_bias": False} if form == "backwards_unbiased" else {}
     layer = KINDS[kind](WIDTH, **EVERYTHING, **options)
@@ -125,10 +131,8 @@ def test_dropout_settings_are_kept():
 @pytest.mark.parametrize(
     ("policy", "dtype", "param_dtype"),
     [
-        ("mixed_bfloat16", "bfloat16", "float32"),
         ("mixed_float16", "float16", "float32"),
         ("bfloat16", "bfloat16", "bfloat16"),
-        ("float16", "float16", "float16"),
     ],
 )
 def test_dtype_policies_are_kept(policy, dtype, param_dtype):

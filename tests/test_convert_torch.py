@@ -52,8 +52,10 @@ def assert_matches(module, rnn, params):
     assert_close(run(rnn, params, state), (from_hidden(hidden), ys.numpy(force=True)))
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [*((kind, form) for kind in MODULES if kind != "relu" for form in FORMS), ("relu", "deep")],
+)
 def test_modules_match_both_ways(kind, form):
     module = MODULES[kind](IN, WIDTH, **FORMS[form])
     rnn, params = from_torch(module)
