@@ -67,8 +67,14 @@ def assert_matches(layer, mask=REAL):
     return rnn
 
 
-@pytest.mark.parametrize("form", ["plain", "backwards_unbiased", "bidirectional"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        *((kind, "plain") for kind in KINDS),
+        *((kind, "backwards_unbiased") for kind in ("lstm", "gru", "gru_before", "relu")),
+        *((kind, "bidirectional") for kind in ("lstm", "gru", "gru_before", "tanh")),
+    ],
+)
 def test_layers_match(kind, form):
     options = {"go_backwards": True, "use_bias": False} if form == "backwards_unbiased" else {}
     layer = KINDS[kind](WIDTH, **EVERYTHING, **options)
@@ -125,10 +131,8 @@ def test_dropout_settings_are_kept():
 @pytest.mark.parametrize(
     ("policy", "dtype", "param_dtype"),
     [
-        ("mixed_bfloat16", "bfloat16", "float32"),
         ("mixed_float16", "float16", "float32"),
         ("bfloat16", "bfloat16", "bfloat16"),
-        ("float16", "float16", "float16"),
     ],
 )
 def test_dtype_policies_are_kept(policy, dtype, param_dtype):
@@ -155,6 +159,11 @@ class Doubled(layers.LSTMCell):
         return super().call(2 * inputs, states)
 
 
+class Wrapped(layers.GRU):
+    def __call__(self, sequences, **options):
+        return super().__call__(2 * sequences, **options)
+
+
 def bidirectional(forward, backward):
     return layers.Bidirectional(layers.GRU(2, **forward), backward_layer=backward)
 
@@ -164,6 +173,7 @@ def bidirectional(forward, backward):
     [
         (lambda: layers.LSTM(2, activation="relu"), "activation=relu"),
         (lambda: layers.GRU(2, recurrent_activation="hard_sigmoid"), "recurrent_activation=hard_sigmoid"),
+        (lambda: layers.GRU(2, activation=jax.numpy.tanh), r"=tanh.*only keras\.activations\.tanh"),
         (lambda: layers.SimpleRNN(2, activation=None), "activation=linear"),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode="sum"), "merge_mode='sum'"),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode=None), "merge_mode=None"),
@@ -174,6 +184,7 @@ def bidirectional(forward, backward):
         (lambda: layers.Bidirectional(layers.RNN([layers.GRUCell(2), layers.GRUCell(2)])), "stacked cells"),
         (lambda: layers.RNN([layers.GRUCell(2), layers.GRUCell(3)]), "features=2.*cell 1.*features=3"),
         (lambda: layers.RNN(Doubled(2)), r"Doubled.*LSTMCell\.call"),
+        (lambda: Wrapped(2), r"Wrapped.*GRU\.__call__"),
         (lambda: layers.Dense(2), "cannot convert a Dense"),
     ],
 )

@@ -129,7 +129,7 @@ def test_the_two_grus_place_the_recurrent_candidate_bias_differently(linear_befo
             "Relu",
         ),
         ("RNN", {"activations": ["LeakyRelu"]}, "LeakyRelu"),
-        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "'relu'.*backward.*'tanh'"),
+        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "'Relu', 'Tanh'.*the same"),
         ("RNN", {"direction": "bidirectional", "activations": ["Relu"]}, "for each direction"),
         ("GRU", {"direction": "sideways"}, "sideways"),
         ("GRU", {"hidden_size": 4}, r"W of GRU node 'a' must have shape \(1, 12, 3\).*\(1, 15, 3\)"),
@@ -195,6 +195,25 @@ def test_a_stored_initial_state_is_not_dropped_silently(how):
     assert_equal(from_onnx(model(0.5), ignore_initial_state=True)[1], from_onnx(model(0))[1])
 
 
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_stored_state_of_integers_is_told_from_axes_and_sizes(value):
+    state = [
+        constant("stored", np.full((1, 2 * BATCH, WIDTH), value)),
+        constant("axes", [-3]),
+        constant("sizes", [BATCH, BATCH]),
+        make_node("Squeeze", ["stored", "axes"], ["rows"]),
+        make_node("Split", ["rows", "sizes"], ["first", "second"]),
+        make_node("Unsqueeze", ["first", "axes"], ["whole"]),
+        make_node("Cast", ["whole"], ["h"], to=onnx.TensorProto.FLOAT),
+    ]
+    model = make_model(state + recurrent("GRU", "a", extra=["", "h"]))
+    if value:
+        with pytest.raises(ValueError, match="initial_h that is stored"):
+            from_onnx(model)
+    else:
+        assert_outputs_match(model, from_onnx(model))
+
+
 def test_nodes_in_a_branch_see_the_outer_weights():
     def branch(node):
         return helper.make_graph([node], node.name, [], [helper.make_empty_tensor_value_info(node.output[0])])
@@ -245,8 +264,19 @@ def test_a_stack_is_one_layer_and_its_nodes_can_be_picked():
         from_onnx(model, ["b", "a"])
     with pytest.raises(ValueError, match=r"node='c' matches 0.*'a', 'b'"):
         from_onnx(model, "c")
-    with pytest.raises(TypeError, match="node must be"):
-        from_onnx(model, 1.0)
+    for wrong in (1.0, True, []):
+        with pytest.raises(TypeError, match="node must be"):
+            from_onnx(model, wrong)
+
+
+def test_nodes_are_picked_by_themselves_and_by_numpy_integers():
+    model = two_layers(joining())
+    nodes = [node for node in model.graph.node if node.op_type == "GRU"]
+    assert_equal(from_onnx(model, nodes)[1], from_onnx(model)[1])
+    for given in (nodes[1], np.int64(1)):
+        assert_equal(from_onnx(model, given)[1], from_onnx(model, "b")[1])
+    with pytest.raises(ValueError, match=r"node='Constant' matches 0.*'a', 'b'"):
+        from_onnx(model, model.graph.node[0])
 
 
 def test_a_batch_major_stack_is_one_layer():

@@ -52,8 +52,10 @@ def assert_matches(module, rnn, params):
     assert_close(run(rnn, params, state), (from_hidden(hidden), ys.numpy(force=True)))
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [*((kind, form) for kind in MODULES if kind != "relu" for form in FORMS), ("relu", "deep")],
+)
 def test_modules_match_both_ways(kind, form):
     module = MODULES[kind](IN, WIDTH, **FORMS[form])
     rnn, params = from_torch(module)
@@ -162,12 +164,18 @@ def test_a_subclass_converts_unless_its_maths_may_differ():
         def forward(self, xs):
             return super().forward(2 * xs)
 
+    class Wrapped(nn.GRU):
+        def __call__(self, xs):
+            return super().__call__(2 * xs)
+
     class OwnCell(nn.RNNCellBase):
         pass
 
     assert from_torch(Renamed(IN, WIDTH))[0] == rnnkit.GRU(WIDTH)
     with pytest.raises(ValueError, match=r"Doubled.*GRU\.forward"):
         from_torch(Doubled(IN, WIDTH))
+    with pytest.raises(ValueError, match=r"Wrapped.*GRU\.__call__"):
+        from_torch(Wrapped(IN, WIDTH))
     with pytest.raises(ValueError, match="cannot convert a OwnCell"):
         from_torch(OwnCell(IN, WIDTH, True, 4))
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but its files live on.

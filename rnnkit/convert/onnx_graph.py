@@ -1,6 +1,7 @@
 """Questions about an ONNX graph: where a tensor comes from, and its value. Importing this loads ONNX."""
 
 import collections
+import io
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ _STANDARD_DOMAINS = "", "ai.onnx"
 _READS_ONLY_SHAPE = "Shape", "Size"
 _FILLING = "ConstantOfShape", "ConstantFill"
 _VALUE_INPUTS = dict.fromkeys(_READS_ONLY_SHAPE + _FILLING, 0) | dict.fromkeys(
-    ("CastLike", "Expand", "Gather", "Reshape", "Slice", "Tile"), 1
+    ("CastLike", "Expand", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze"), 1
 )
 """How many inputs give an operator its values, where the rest give only sizes, indices or a type."""
 _RANDOM = "Random", "Bernoulli", "Multinomial", "Dropout"
@@ -29,6 +30,10 @@ class NotConstantError(Exception):
 
 def load(model_or_path: Any) -> "Graph":
     """The main graph of a model, of its bytes, or of its file together with any external data."""
+    # torch.onnx.export either fills a buffer, which it leaves at its end, or returns a program.
+    if isinstance(model_or_path, io.BytesIO):
+        model_or_path = model_or_path.getvalue()
+    model_or_path = getattr(model_or_path, "model_proto", model_or_path)
     try:
         if isinstance(model_or_path, str | os.PathLike):
             model = onnx.load(model_or_path)
@@ -105,8 +110,7 @@ class Graph:
                 constants.append(_to_array(fill) if isinstance(fill, onnx.TensorProto) else np.array(fill))
             elif node.op_type.startswith(_RANDOM):
                 return True
-        # Integers are the axes of operators such as Unsqueeze.
-        return any(constant.dtype.kind != "i" and constant.any() for constant in constants)
+        return any(constant.any() for constant in constants)
 
     def known_shape(self, name: str) -> tuple[int | str, ...] | None:
         """Sizes or their symbols, or None if not even the number of axes is known."""
