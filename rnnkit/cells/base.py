@@ -37,14 +37,19 @@ class Ops(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """One parameter: `gates` blocks of shape `block`, each drawn alone, joined on the last axis."""
+    """One parameter: `gates` blocks of shape `block`, each drawn alone, joined on the last axis.
+
+    Attributes:
+        role: Which of the layer's initialisers draws it, or its constant. `use_bias=False` drops biases.
+        block: One axis for a weight that `update` gets in `vectors`, or two for a matrix of `ops.dot`.
+        gates: How many blocks there are.
+        offsets: Constants added to the drawn blocks, by gate number.
+    """
 
     role: Literal["kernel", "recurrent_kernel", "bias", "ones", "zeros"]
-    """Which of the layer's initialisers draws it, or its constant. `use_bias=False` drops biases."""
     block: tuple[int, ...]
     gates: int = 1
     offsets: Mapping[int, float] = dataclasses.field(default_factory=dict)
-    """Constants added to the drawn blocks, by gate number."""
 
     @property
     def shape(self) -> tuple[int, ...]:
