@@ -19,7 +19,9 @@ def snippets(path):
 
 
 PAGES = [
-    path for pattern in ("README.md", "docs/*.md", "notebooks/*.ipynb") for path in sorted(ROOT.glob(pattern))
+    path
+    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb")
+    for path in sorted(ROOT.glob(pattern))
 ]
 
 
