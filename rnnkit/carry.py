@@ -126,6 +126,11 @@ def check_carry(
                     f"layer's initialize_carry({batch_shape})."
                 )
     for counter in ("position", "segment"):
+        dtype = jnp.result_type(getattr(carry, counter))
+        if not jnp.issubdtype(dtype, jnp.integer) or dtype.itemsize < 4:  # It would stall, and masks repeat.
+            raise TypeError(
+                f"{name}.{counter} must hold 32-bit integers, got dtype {dtype}. Convert only carry.states."
+            )
         shapes.check_shape(
             f"{name}.{counter}", jnp.shape(getattr(carry, counter)), batch_shape, "the batch's"
         )

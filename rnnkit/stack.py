@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from rnnkit import checkpointing, layering, regularizers, shapes, sharding, steps
 from rnnkit.carry import Carry, fresh_carry
-from rnnkit.cells import State
+from rnnkit.cells import State, checks
 from rnnkit.layering import Plan, Slot, Timeline
 from rnnkit.parameters import Params
 from rnnkit.precision import cast
@@ -108,7 +108,9 @@ def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | 
     weights = cast(params[f"layer_{layer}"][plan.directions[direction][0]], plan.matmul.accumulator)
     if examples is not None and plan.rates.weight:
         weights = regularizers.drop_weights(plan.rates, slot, plan.cell, weights, examples.key)
-    return dict(plan.cell.arrange(weights))
+    arranged = dict(plan.cell.arrange(weights))
+    checks.check_arranged(plan.cell, arranged)
+    return arranged
 
 
 def _run_layers(

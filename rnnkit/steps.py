@@ -46,7 +46,7 @@ def resets_in_running_order(resets: Array, reverse: bool, time_axis: int) -> Arr
 def truncations(every: int, mask: Array | None, shape: Shape, reverse: bool, time_axis: int) -> Array:
     """True at the steps that are run first after a boundary between groups of `every` real steps."""
     real = jnp.ones(shape, bool) if mask is None else mask
-    before = positions(0, mask, shape, time_axis) + reverse
+    before = positions(0, mask, shape, time_axis) + int(reverse)
     count = real.sum(time_axis, dtype=np.int32, keepdims=True)
     return real & (before % every == 0) & (before > 0) & (before < count)
 

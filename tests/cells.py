@@ -29,7 +29,7 @@ class MinGRUCell(rnnkit.Cell):
 
 @dataclasses.dataclass(frozen=True)
 class OddCell(rnnkit.Cell):
-    """One matrix is used repeatedly and one never. A state has its own width and start. A gate is unused."""
+    """It uses one matrix repeatedly and one never, ignores a gate, reshapes, and has a narrow state."""
 
     repeats: int = 2
     gates = 3
@@ -52,5 +52,7 @@ class OddCell(rnnkit.Cell):
         (read,) = ops.dot("read", state["memory"], 1)
         for _ in range(self.repeats):
             state["h"] = ops.tanh(inputs[0] + read + ops.dot("recurrent_kernel", state["h"], 1)[0])
-        memory = jnp.sin(vectors["decay"]) * state["memory"] + jax.nn.softmax(inputs[2] + state["h"])[..., :2]
+        heads = ops.normalize(state["h"].reshape(*state["h"].shape[:-1], 1, -1)).reshape(state["h"].shape)
+        flat = ops.sigmoid(inputs[2].ravel()).reshape(heads.shape)
+        memory = jnp.sin(vectors["decay"]) * state["memory"] + jax.nn.softmax(flat + heads)[..., :2]
         return {"h": state["h"], "memory": memory}

@@ -106,6 +106,16 @@ class HoldsAList(MinGRUCell):
             lambda: cell_with(weights=lambda self, n: {"w": rnnkit.Weight("ones", (4, 4, 4))}),
             "one or two axes",
         ),
+        (
+            lambda: cell_with(weights=lambda self, n: {"u": rnnkit.Weight("recurrent_kernel", (4,))}),
+            "a matrix",
+        ),
+        (lambda: cell_with(arrange=lambda self, params: params | {"s": 2.0}), r"unlike \['s'\]"),
+        (lambda: cell_with(prepare=lambda self, x, *_: (x[0][..., :1],)), "prepare must keep the shapes"),
+        (
+            lambda: cell_with(prepare=lambda self, x, _, ops: ops.dot("recurrent_kernel", x[0], 1)),
+            "Only update",
+        ),
         (lambda: cell_with(lambda a, ops: (a, a)), "update must return a dict .* but returned a tuple"),
         (lambda: cell_with(lambda a, ops: {"h": a[..., :1]}), r"returned {'h': 'float32\[2, 1\]'}"),
         (
@@ -127,3 +137,27 @@ def test_a_broken_rule_is_named(make, message):
 def test_dropout_with_nothing_to_act_on_is_refused(rate):
     with pytest.raises(ValueError, match=f"{rate} needs a weight with the role 'recurrent_kernel'"):
         rnnkit.RNN(MinGRUCell(4), **{rate: 0.1})
+
+
+def test_recurrent_dropout_that_would_miss_a_renamed_matrix_is_refused():
+    class Renaming(rnnkit.GRUCell):
+        def recurrent_matrices(self):
+            return ("other_kernel",)
+
+    rnn = rnnkit.RNN(Renaming(4), recurrent_dropout_rate=0.5)
+    with pytest.raises(
+        ValueError, match=r"multiplies by \['recurrent_kernel'\]. Override recurrent_matrices"
+    ):
+        rnn.apply(random_params(rnn, 3), XS, key=KEY)
+
+
+def test_a_constant_part_of_the_state_runs_under_shard_map():
+    rnn = rnnkit.RNN(
+        cell_with(
+            lambda a, ops: {"h": a, "one": jnp.ones(a.shape)}, state_features=lambda self: {"h": 4, "one": 4}
+        )
+    )
+    params, rows = random_params(rnn, 3), jax.sharding.PartitionSpec("data")
+    gradient = jax.grad(lambda xs: score(rnn.apply(params, xs)))
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    assert_close(jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows))(XS), gradient(XS))

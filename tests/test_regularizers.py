@@ -152,3 +152,20 @@ def test_the_flax_modules_take_every_option():
     assert_equal(nnx.state(bare), nnx.state(module, nnx.Param))
     with pytest.raises(ValueError, match="no RNG stream"):
         bare(XS)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8"])
+def test_counters_that_would_stall_or_wrap_are_refused(dtype):
+    rnn = rnnkit.GRU(4, input_dropout_rate=0.5)
+    carry = jax.tree.map(lambda leaf: leaf.astype(dtype), rnn.initialize_carry(4))
+    with pytest.raises(TypeError, match=f"carry.position must hold 32-bit integers, got dtype {dtype}"):
+        rnn.step(random_params(rnn, 3), carry, XS[:, 0], key=KEY)
+
+
+def test_every_option_traces_under_strict_promotion():
+    options = {"bidirectional": True, "layer_norm": True, "truncate_every": 2, "checkpoint_every": 3}
+    rnn = rnnkit.LSTM(4, dtype="bfloat16", **REGULARIZED, **options)
+    params = random_params(rnn, 3)
+    with jax.numpy_dtype_promotion("strict"):
+        gradients = jax.eval_shape(jax.grad(lambda p: score(rnn.apply(p, **INPUTS, key=KEY))), params)
+    assert jax.tree.map(jnp.shape, gradients) == jax.tree.map(jnp.shape, params)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnnkit import shapes
+from rnnkit import shapes, sharding
 from rnnkit.cells import Cell, Gates, Ops, State, Weights, checks
 from rnnkit.precision import Matmul
 from rnnkit.rng import masks
@@ -90,6 +90,7 @@ class Recurrence:
         by_gate = len(products) == self.cell.gates
         gates = products if by_gate else self.split_gates(*products)
         prepared = tuple(self.cell.prepare(gates, spread_over_rows(vectors, gates[0]), ops))
+        checks.check_prepared(self.cell, gates, prepared)
         if all(new is old for new, old in zip(prepared, gates, strict=True)):
             return products
         return prepared if by_gate else (jnp.concatenate(prepared, axis=-1),)
@@ -109,10 +110,12 @@ class Recurrence:
         if now.resets is not None:
             assert reset_to is not None
             state = _select_rows(now.resets, reset_to, state)
-        if now.recurrent_keep is not None:
-            ops = cast(Ops, _DroppingOps(ops, self, now.recurrent_keep))
-        updated = self.cell.update(dict(state), inputs, vectors, ops)
+        dropping = None if now.recurrent_keep is None else _DroppingOps(ops, self, now.recurrent_keep)
+        updated = self.cell.update(dict(state), inputs, vectors, cast(Ops, dropping or ops))
         checks.check_update(self.cell, state, updated)
+        if dropping:
+            dropping.check_used()
+        updated = sharding.vary_over(updated, sharding.varying_axes(state))  # A part may be a constant.
         if now.zoneout_keep is not None:
             updated = jax.tree.map(jnp.where, now.zoneout_keep, updated, state)
         elif rate := self.zoneout_rate:
@@ -127,14 +130,24 @@ class _DroppingOps:
     ops: Ops
     recurrence: Recurrence
     keep: Array
+    used: list[str] = dataclasses.field(default_factory=list)
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
+        self.used.append(name)
         if name in self.recurrence.cell.recurrent_matrices():
             shapes.check_shape(
                 f"the rows for {name!r}", rows.shape, self.keep.shape, "h's, for recurrent dropout"
             )
             rows = masks.drop(rows, self.keep, self.recurrence.recurrent_dropout_rate)
         return self.ops.dot(name, rows, gates)
+
+    def check_used(self) -> None:
+        cell = self.recurrence.cell
+        if not (wanted := set(cell.recurrent_matrices())) or not wanted.issubset(self.used):
+            raise ValueError(
+                f"recurrent dropout acts on {sorted(wanted)}, but {type(cell).__name__} multiplies by "
+                f"{self.used}. Override recurrent_matrices() with the names that multiply h."
+            )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.ops, name)

@@ -22,7 +22,10 @@ class PlainOps:
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:
         if name not in self.matrices:
-            raise ValueError(f"the cell multiplies by {name!r}, but its matrices are {list(self.matrices)}")
+            raise ValueError(
+                f"the cell multiplies by {name!r}, but its matrices are {list(self.matrices)} here. Only "
+                "update has any, under the names that arrange gives them."
+            )
         return tuple(jnp.split(self.matmul(rows, self.matrices[name]), gates, axis=-1))
 
     def sigmoid(self, x: Array) -> Array:
@@ -45,7 +48,9 @@ def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple
     def step(state: State, at_step: tuple[Array, Schedule]) -> tuple[State, Any]:
         x, now = at_step
         projected = recurrence.split_gates(recurrence.matmul(x, operands.kernel))
-        inputs = recurrence.add_bias(recurrence.prepare(projected, operands.vectors, ops), operands.bias)
+        inputs = recurrence.add_bias(
+            recurrence.prepare(projected, operands.vectors, PlainOps(recurrence.matmul, {})), operands.bias
+        )
         vectors = spread_over_rows(operands.vectors, x)
         state = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
         return state, recurrence.output(state)

@@ -75,14 +75,18 @@ def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
     `after`, where it would fill constants at the very start, and they are sharded and mapped like it.
     """
     # Of a slice, XLA would recompute the source, and keep that source's operands alive for it. Not of a sum.
-    fill = jnp.expand_dims(lax.stop_gradient(after).sum(-1, keepdims=True), axis)
+    by_row = lax.stop_gradient(after).sum(-1)
+
+    def buffer(index: int, leaf: Array) -> Array:
+        # A cell may reshape what it records, so that its rows are not the batch's.
+        fill = by_row if leaf.shape[: by_row.ndim] == by_row.shape else by_row.sum()
+        shape = (*leaf.shape[:axis], steps, *leaf.shape[axis:])
+        row_axes = shapes.without(tuple(range(len(shape))), axis)[: fill.ndim]
+        # With equal fills, XLA would fill one buffer more, and copy that.
+        return lax.broadcast_in_dim((fill + index).astype(leaf.dtype), shape, row_axes)
+
     leaves, tree = jax.tree.flatten(one_step)
-    # XLA would make equal buffers by filling one more, and copying that.
-    buffers = (
-        jnp.broadcast_to((fill + index).astype(leaf.dtype), (*leaf.shape[:axis], steps, *leaf.shape[axis:]))
-        for index, leaf in enumerate(leaves)
-    )
-    return jax.tree.unflatten(tree, buffers)
+    return jax.tree.unflatten(tree, map(buffer, range(len(leaves)), leaves))
 
 
 def allocate_like(arrays: Any, steps: int, after: Array, axis: int) -> Any:

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from rnnkit import shapes
-from rnnkit.cells.base import Cell, State, Weight
+from rnnkit.cells.base import Cell, Gates, State, Weight, Weights
 
 _ROLES = "kernel", "recurrent_kernel", "bias", "ones", "zeros"
 _TAKEN = {"states", "position", "segment", "replace", "like", "batch_shape"}  # By Carry and initialize_carry.
@@ -34,8 +35,23 @@ def check_declarations(cell: Any) -> None:
         if not isinstance(weight, Weight) or len(weight.block) not in (1, 2):
             raise TypeError(f"{kind}.weights()[{name!r}] must be a Weight of one or two axes, got {weight!r}")
         shapes.check_choice(f"the role of {kind}.weights()[{name!r}]", weight.role, _ROLES)
+        if weight.role == "recurrent_kernel" and len(weight.block) != 2:
+            raise ValueError(f"{kind}.weights()[{name!r}] has one axis, but a 'recurrent_kernel' is a matrix")
     if "kernel" not in weights:
         raise ValueError(f"{kind}.weights() must have a 'kernel' for the input, but has {list(weights)}")
+
+
+def check_arranged(cell: Cell, weights: Weights) -> None:
+    if wrong := [name for name, weight in weights.items() if np.ndim(weight) not in (1, 2)]:
+        raise ValueError(
+            f"{type(cell).__name__}.arrange must return arrays of one or two axes, unlike {wrong}"
+        )
+
+
+def check_prepared(cell: Cell, products: Gates, prepared: Gates) -> None:
+    expected, got = ([gate.shape for gate in gates] for gates in (products, prepared))
+    if got != expected:
+        raise ValueError(f"{type(cell).__name__}.prepare must keep the shapes {expected}, but returned {got}")
 
 
 def check_update(cell: Cell, state: State, updated: Any) -> None:
