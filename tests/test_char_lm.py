@@ -8,7 +8,7 @@ import sys
 import pytest
 
 SCRIPT = pathlib.Path(__file__).parents[1] / "examples" / "char_lm.py"
-TOY = ["--steps=60", "--features=16", "--batch-size=4", "--window=16", "--sample=40", "--learning-rate=0.03"]
+TOY = ["--steps=600", "--features=32", "--batch-size=8", "--window=16", "--sample=60", "--learning-rate=0.02"]
 TEXT = "ünïcode 🙂 repeats\n" * 60
 
 
@@ -27,7 +27,7 @@ def bits(output):
 
 
 def test_it_trains_on_the_standard_librarys_text(run):
-    assert bits(run("--layers=2")) < 5  # A uniform guess costs over 6.5.
+    assert bits(run("--layers=2")) < 5  # A uniform guess costs over 6.5, and this run about 3.
 
 
 def test_it_learns_a_file_however_that_was_saved(run, tmp_path):
