@@ -1,28 +1,34 @@
 """Trains a character language model, reports validation bits per character, and prints a sample.
 
-By default it reads the Python reference text that ships in the standard library.
+The model uses rnnkit's Linen modules. By default it reads the Python reference text that ships in the
+standard library. It splits each batch over the visible devices, and with --checkpoint-dir it can be resumed.
 """
 
 import argparse
 import functools
+import hashlib
 import math
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import flax.linen as nn
+import inputs
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import parallel
+from checkpoints import Checkpoints
 from jax import Array
-from tqdm import trange
+from tqdm import tqdm
 
 import rnnkit.linen
 from rnnkit import Carry
 from rnnkit.rng import Stream
 
 VALIDATION_SHARE = 0.05
+TRAINING_OPTIONS = ("seed", "steps", "features", "layers", "batch_size", "window", "dropout", "learning_rate")
 
 
 class LanguageModel(nn.Module):
@@ -58,30 +64,49 @@ def cut_into_windows(tokens: np.ndarray, batch_size: int, length: int) -> list[n
     return [rows[:, start : start + length + 1] for start in range(0, rows.shape[1] - 1, length)]
 
 
-def train(model: LanguageModel, tokens: np.ndarray, options: argparse.Namespace) -> Any:
+def train(model: LanguageModel, tokens: np.ndarray, options: argparse.Namespace, run: dict[str, Any]) -> Any:
+    checkpoints = Checkpoints(options.checkpoint_dir, run) if options.checkpoint_dir else None
     windows = cut_into_windows(tokens, options.batch_size, options.window)
-    zeros = model.lstm.initialize_carry((options.batch_size,))
-    params = jax.jit(model.init)(Stream(options.seed).next("params"), zeros, windows[0])
     schedule = optax.warmup_cosine_decay_schedule(
         0, options.learning_rate, options.steps // 20, options.steps
     )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=0.1))
+    copied, split = parallel.make_shardings(options.batch_size)
+    # These and the number of the step, which gives the window and the dropout key, are all that a run needs.
+    shardings = {"params": copied, "optimizer": copied, "carry": split}
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def update(
-        params: Any, state: Any, carry: Carry, window: Array, step: int
-    ) -> tuple[Any, Any, Carry, Array]:
+    @functools.partial(jax.jit, out_shardings=shardings)
+    def start() -> dict[str, Any]:
+        carry = model.lstm.initialize_carry((options.batch_size,))
+        params = model.init(Stream(options.seed).next("params"), carry, windows[0])
+        return {"params": params, "optimizer": optimizer.init(params), "carry": carry}
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, copied))
+    def update(state: dict[str, Any], window: Array, step: int) -> tuple[dict[str, Any], Array]:
+        # Each pass over the text starts from no context.
+        carry = jax.tree.map(lambda leaf: jnp.where(step % len(windows), leaf, 0), state["carry"])
         loss = functools.partial(bits_per_character, model, key=Stream(options.seed, step).next("dropout"))
-        (bits, carry), gradients = jax.value_and_grad(loss, has_aux=True)(params, carry, window)
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, carry, bits
+        (bits, carry), gradients = jax.value_and_grad(loss, has_aux=True)(state["params"], carry, window)
+        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
+        params = optax.apply_updates(state["params"], updates)
+        return {"params": params, "optimizer": moments, "carry": carry}, bits
 
-    state, carry = optimizer.init(params), zeros
-    for step in (progress := trange(options.steps, desc="training", mininterval=1)):
-        index = step % len(windows)
-        params, state, carry, bits = update(params, state, carry if index else zeros, windows[index], step)
-        progress.set_postfix_str(f"{bits:.2f} bits per character", refresh=False)
-    return params
+    done, state = checkpoints.resume(start) if checkpoints else (0, start())
+    print(f"training from step {done} on {split.num_devices} {jax.default_backend()} device(s)", flush=True)
+    progress = tqdm(
+        range(done, options.steps),
+        "training",
+        options.steps,
+        initial=done,
+        mininterval=1,
+        disable=jax.process_index() > 0,
+    )
+    for step in progress:
+        state, bits = update(state, parallel.place(windows[step % len(windows)], split), step)
+        progress.set_postfix_str(f"{float(bits):.2f} bits per character", refresh=False)
+        if checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
+            checkpoints.save(step + 1, state)
+    return jax.device_get(state["params"])
 
 
 def validate(model: LanguageModel, params: Any, tokens: np.ndarray, options: argparse.Namespace) -> float:
@@ -111,65 +136,50 @@ def sample(model: LanguageModel, params: Any, prompt: np.ndarray, key: Array, le
     return np.concatenate([prompt, tokens])
 
 
-def read_text(path: Path | None, least: int) -> str:
+def read_corpus(path: Path | None, least: int) -> str:
     if path is None:
         # Topics quote one another. Repeats would leak training text into the validation split.
         text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     else:
-        try:
-            text = path.read_text(encoding="utf-8-sig").strip()
-        except OSError as error:
-            sys.exit(f"error: cannot read {path}: {error.strerror}")
-        except UnicodeDecodeError as error:
-            sys.exit(
-                f"error: {path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8"
-            )
-    if not text:
-        sys.exit(f"error: {path} is empty")
+        text = inputs.read_text(path).strip()
     if len(text) < least:
-        sys.exit(
-            f"error: {path or 'the text'} is too short: it has {len(text)} characters, and this --batch-size "
+        inputs.fail(
+            f"{path or 'the text'} is too short: it has {len(text)} characters, and this --batch-size "
             f"and --window need {least}"
         )
     return text
 
 
 def parse_options() -> argparse.Namespace:
-    def count(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-        return int(text)
-
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--text", type=Path, metavar="FILE", help="a UTF-8 text file")
-    parser.add_argument("--steps", type=count, default=1200, help="optimiser steps")
-    parser.add_argument("--features", type=count, default=256, help="width of the LSTM")
-    parser.add_argument("--layers", type=count, default=1, help="stacked LSTM layers")
-    parser.add_argument("--batch-size", type=count, default=32, help="rows of text in a step")
-    parser.add_argument("--window", type=count, default=64, help="characters of each row in a step")
-    parser.add_argument("--dropout", type=float, default=0.1, help="rate on the input of each LSTM layer")
-    parser.add_argument("--learning-rate", type=float, default=0.01, help="peak learning rate")
-    parser.add_argument("--sample", type=count, default=500, help="characters to generate")
-    parser.add_argument("--seed", type=int, default=0, help="one seed gives one run")
-    options = parser.parse_args()
-    if not 0 <= options.dropout < 1:
-        parser.error(f"argument --dropout: must be at least 0 and below 1, got {options.dropout}")
-    if not 0 <= options.seed < 2**64:
-        parser.error(f"argument --seed: must be from 0 to 2**64 - 1, got {options.seed}")
-    return options
+    parser = inputs.make_parser(__doc__)
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="a UTF-8 text file")
+    add("--steps", type=inputs.count, default=1200, help="optimiser steps")
+    add("--features", type=inputs.count, default=256, help="width of the LSTM")
+    add("--layers", type=inputs.count, default=1, help="stacked LSTM layers")
+    add("--batch-size", type=inputs.count, default=32, help="rows of text in a step")
+    add("--window", type=inputs.count, default=64, help="characters of each row in a step")
+    add("--dropout", type=inputs.rate, default=0.1, help="rate on the input of each LSTM layer")
+    add("--learning-rate", type=inputs.positive, default=0.01, help="peak learning rate")
+    add("--sample", type=inputs.count, default=500, help="characters to generate")
+    add("--checkpoint-dir", type=Path, metavar="DIR", help="save there, and resume from what is there")
+    add("--save-every", type=inputs.count, default=200, help="steps between checkpoints")
+    parallel.add_options(parser)
+    return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
     one_step = options.batch_size * (options.window + 1)
-    text = read_text(
+    text = read_corpus(
         options.text, least=math.ceil(max(one_step, 2 / VALIDATION_SHARE) / (1 - VALIDATION_SHARE))
     )
     codes, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     training, validation = np.split(tokens.astype(np.int32), [-int(len(tokens) * VALIDATION_SHARE)])
-    print(f"{len(text):,} characters, {len(codes)} distinct, on {jax.default_backend()}", flush=True)
+    print(f"{len(text):,} characters, {len(codes)} distinct", flush=True)
+    run = {f"--{name.replace('_', '-')}": getattr(options, name) for name in TRAINING_OPTIONS}
+    run["the text's SHA-256"] = hashlib.sha256(text.encode()).hexdigest()[:16]
+    parallel.join_processes(options, run)
 
     lstm = rnnkit.linen.LSTM(
         options.features,
@@ -178,7 +188,9 @@ def main() -> None:
         dropout_rate=options.dropout if options.layers > 1 else 0,
     )
     model = LanguageModel(len(codes), lstm)
-    params = train(model, training, options)
+    params = train(model, training, options, run)
+    digest = hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)))
+    print(f"SHA-256 of the parameters: {digest.hexdigest()[:16]}")
     print(f"validation bits per character: {validate(model, params, validation, options):.3f}")
     key = Stream(options.seed).next("sample")
     generated = sample(model, params, validation[: options.window], key, options.sample)

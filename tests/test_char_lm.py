@@ -1,42 +1,29 @@
 """The language-model example, at toy size."""
 
-import pathlib
-import re
-import runpy
-import sys
+import functools
 
 import pytest
+from example_runs import as_windows_saves_it, error_of, figure, run_example
 
-SCRIPT = pathlib.Path(__file__).parents[1] / "examples" / "char_lm.py"
 TOY = ["--steps=600", "--features=32", "--batch-size=8", "--window=16", "--sample=60", "--learning-rate=0.02"]
 TEXT = "ünïcode 🙂 repeats\n" * 60
+BITS = "validation bits per character"
+
+run = functools.partial(run_example, "char_lm", *TOY)
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", [str(SCRIPT), *TOY, *map(str, arguments)])
-        runpy.run_path(str(SCRIPT), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
+def test_it_trains_on_the_standard_librarys_text():
+    assert figure(run("--layers=2"), BITS) < 5  # A uniform guess costs over 6.5, and this run about 3.
 
 
-def bits(output):
-    return float(re.search(r"validation bits per character: (\S+)", output)[1])
-
-
-def test_it_trains_on_the_standard_librarys_text(run):
-    assert bits(run("--layers=2")) < 5  # A uniform guess costs over 6.5, and this run about 3.
-
-
-def test_it_learns_a_file_however_that_was_saved(run, tmp_path):
+def test_it_learns_a_file_however_that_was_saved(tmp_path):
     (tmp_path / "clean").write_bytes(TEXT.encode())
-    (tmp_path / "windows").write_bytes((TEXT + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"))
-    output = run("--text", tmp_path / "clean")
-    assert bits(output) < 0.5
+    (tmp_path / "windows").write_bytes(as_windows_saves_it(TEXT))
+    output = run("--text", tmp_path / "clean", "--batch-size=7")
+    assert "on 1 cpu device" in output  # No more of them can share 7 rows.
+    assert figure(output, BITS) < 0.5  # It is about 0.005.
     assert "ünïcode 🙂 repeats" in output.partition("sample:\n")[2][16:]
-    assert run("--text", tmp_path / "windows") == output
+    assert run("--text", tmp_path / "windows", "--batch-size=7") == output
 
 
 @pytest.mark.parametrize(
@@ -44,10 +31,24 @@ def test_it_learns_a_file_however_that_was_saved(run, tmp_path):
     [(None, "cannot read"), (b" \n", "empty"), (b"short", "too short"), (TEXT.encode("utf-16"), "not UTF-8")],
     ids=["missing", "empty", "short", "utf-16"],
 )
-def test_a_bad_file_gets_a_one_line_error(run, tmp_path, content, cause):
+def test_a_bad_file_gets_a_one_line_error(tmp_path, content, cause):
     path = tmp_path / "text"
     if content is not None:
         path.write_bytes(content)
-    with pytest.raises(SystemExit, match=f"^error: [^\n]*{cause}[^\n]*$") as caught:
-        run("--text", path)
-    assert str(path) in str(caught.value)
+    error = error_of(run, "--text", path)
+    assert str(path) in error
+    assert cause in error.replace(str(path), "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--processes=2", "given together"),
+        ("--coordinator=127.0.0.1 --processes=2 --process-id=0", "must be HOST:PORT"),
+        ("--coordinator=127.0.0.1:5000 --processes=2 --process-id=2", "from 0 to 1"),
+        ("--coordinator=127.0.0.1:5000 --processes=3 --process-id=0", "8 is not a multiple of --processes 3"),
+    ],
+)
+def test_a_bad_cluster_is_refused_before_it_connects(monkeypatch, arguments, cause):
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **__: pytest.fail("it tried to connect"))
+    assert cause in error_of(run, *arguments.split())
