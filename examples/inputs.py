@@ -42,7 +42,6 @@ def number(kind: type, expected: str, allowed: Callable[[Any], bool]) -> Callabl
 count = number(int, "at least 1", lambda value: value >= 1)
 rate = number(float, "at least 0 and below 1", lambda value: 0 <= value < 1)
 positive = number(float, "finite and above 0", lambda value: 0 < value < math.inf)
-non_negative = number(float, "finite and at least 0", lambda value: 0 <= value < math.inf)
 
 
 class _HelpFormatter(argparse.ArgumentDefaultsHelpFormatter):
