@@ -1,6 +1,8 @@
 """Runs a task of this checkout in a virtual environment of its own. Needs only Python 3.11 and pip.
 
     python run.py example   [arguments of examples/char_lm.py]
+    python run.py chorales  [arguments of examples/chorales.py]
+    python run.py tagger    [arguments of examples/tagger.py]
     python run.py test      [arguments of pytest]
     python run.py benchmark [arguments of the benchmark]
     python run.py lint
@@ -17,8 +19,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 
+EXAMPLES = {"example": "char_lm.py", "chorales": "chorales.py", "tagger": "tagger.py"}
+
 TASKS = {  # The extras, then the arguments of each Python command.
-    "example": ("examples", [[str(ROOT / "examples" / "char_lm.py")]]),
+    **{task: ("examples", [[str(ROOT / "examples" / script)]]) for task, script in EXAMPLES.items()},
     "test": ("test,nnx", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8"]]),
     "benchmark": ("peers,nnx", [["-m", "benchmarks"]]),
     "lint": (
@@ -51,7 +55,7 @@ def main() -> int:
     parser.add_argument("--extras")
     options, arguments = parser.parse_known_args()
     extras, commands = TASKS[options.task]
-    directory = None if options.task == "example" else ROOT  # The example takes paths from the caller.
+    directory = None if options.task in EXAMPLES else ROOT  # Examples take paths from the caller.
     try:
         python = prepare(options.extras or extras)
         for command in commands:

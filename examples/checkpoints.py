@@ -57,10 +57,6 @@ class Checkpoints:
     def _restore(self, step: int, **items: Any) -> Any:
         try:
             return self.manager.restore(step, args=ocp.args.Composite(**items))
-        except (
-            Exception
-        ) as error:  # Orbax reports damaged files under many types, plain Exception among them.
-            inputs.fail(
-                f"cannot resume from {self.directory / f'step_{step}'}; move it out of that directory to go on "
-                f"without it: {error!s:.200}"
-            )
+        except Exception as error:  # Orbax reports damage under many types, plain Exception among them.
+            path = self.directory / f"step_{step}"
+            inputs.fail(f"cannot resume from {path}; move it elsewhere to go on without it: {error!s:.200}")
