@@ -88,6 +88,7 @@ def test_two_processes_agree_with_one_device():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     script = pathlib.Path(__file__).with_name("train_in_two_processes.py")
+    command = sys.executable, script.with_name("example_process.py"), script, str(port)
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     environment["PYTHONPATH"] = str(script.parents[1])
     pipes = {
@@ -100,9 +101,7 @@ def test_two_processes_agree_with_one_device():
     with contextlib.ExitStack() as stack:
         processes = []
         for rank in "01":
-            processes.append(
-                stack.enter_context(subprocess.Popen([sys.executable, script, str(port), rank], **pipes))
-            )
+            processes.append(stack.enter_context(subprocess.Popen([*command, rank], **pipes)))
             stack.callback(processes[-1].kill)
         for stage in ("compiled\n", "compiled\n", "agreed\n"):
             assert all(stage in process.stdout for process in processes)

@@ -7,7 +7,9 @@ import jax
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 address = f"127.0.0.1:{sys.argv[1]}"
-jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+jax.distributed.initialize(
+    address, 2, int(sys.argv[2]), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
 
 import numpy as np
 from helpers import REGULARIZED, assert_close, normal, random_params, score
