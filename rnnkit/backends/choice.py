@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from rnnkit.backends import cudnn, machine, reference, xla
+from rnnkit.backends import cudnn, machine, pallas, reference, xla
 from rnnkit.backends.problem import Operands, Problem, Recurrence, Refusal, Schedule
 from rnnkit.cells import State
 
@@ -28,6 +28,7 @@ BACKENDS = {  # In order of preference.
         cudnn.refusal,
         "it has not been verified on hardware, and supports neither vmap, sharding nor second derivatives",
     ),
+    "pallas": Backend(pallas.run, pallas.refusal, "it has not been verified on hardware"),
     "xla": Backend(xla.run),
     "reference": Backend(reference.run, never_default="it is the slowest, and meant for checking the others"),
 }

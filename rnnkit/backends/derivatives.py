@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -20,6 +21,7 @@ def with_backward_pass(
     forward: Callable[..., tuple[Any, Any]],
     backward: Callable[[Any, Any, Any, Any], Any],
     plain: Callable[[Any, Any], Any],
+    opaque: bool = False,
 ) -> Callable[[Any, Any], Any]:
     """A function `(operands, constants) -> outputs` that runs `forward`, and `backward` for its gradient.
 
@@ -27,6 +29,7 @@ def with_backward_pass(
         forward: `(operands, constants, taped=) -> (outputs, tape)`. Operands and outputs hold floats.
         backward: `(operands, constants, tape, d_outputs) -> d_operands`.
         plain: The same function in a form that JAX differentiates well, for all other derivatives.
+        opaque: JAX can differentiate neither pass, and `backward` raises if JAX tries.
     """
 
     def push(known: tuple[Any, Any, Any], d_operands: Any) -> Any:
@@ -43,10 +46,15 @@ def with_backward_pass(
     @taped.defjvp
     def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
         (operands, constants), (d_operands, _) = primals, tangents
-        # `pull` ignores the tape's tangent, but JAX may drop its rule under scan, so it has to be right.
-        results, (_, d_tape) = jax.jvp(
-            lambda o: forward(o, constants, taped=True), (operands,), (d_operands,)
-        )
+        # `pull` ignores the tape's tangent, but JAX may drop its rule under scan. Then the tangent has to be
+        # right, unless `backward` refuses it anyway.
+        if opaque:
+            results = taped(operands, constants)
+            d_tape = jax.tree.map(jnp.zeros_like, results[1])
+        else:
+            results, (_, d_tape) = jax.jvp(
+                lambda o: forward(o, constants, taped=True), (operands,), (d_operands,)
+            )
         return results, (push((operands, constants, None), d_operands), d_tape)
 
     def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:

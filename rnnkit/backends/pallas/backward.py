@@ -1,0 +1,139 @@
+"""The backward kernel. Each block multiplies the cotangents of its own gates into a term of every unit's sum.
+
+Sending those terms moves half the bytes that sharing four gates' cotangents would, lets a term travel while the
+next is computed, and leaves each block free to choose its own scale.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from rnnkit.backends.pallas import elementwise, remote, scaling
+from rnnkit.backends.pallas.block import LAYOUT, SWIZZLED, Block, Job, Matrix, launch, settle
+from rnnkit.backends.pallas.exchange import Exchange
+from rnnkit.backends.pallas.step import Constants, Needs
+from rnnkit.backends.pallas.tiling import SLOTS, UNITS
+from rnnkit.backends.problem import Schedule
+
+
+class Inputs(NamedTuple):
+    tape: Any
+    d_hs: Any
+    d_state: Any
+    constants: Constants
+    schedule: Schedule
+    weight_unit: Any
+    """With scaled weights: `[1]`, what 1 stands for in them."""
+
+
+class Outputs(NamedTuple):
+    d_state: Any
+    d_constants: Constants
+    """Summed over time, for each row."""
+    d_projected: Any
+    d_products: Any
+    """None where it would equal `d_projected`."""
+
+
+def backward(job: Job, needs: Needs, matrix: Array, inputs: Inputs) -> Outputs:
+    tiling = job.tiling
+    d_gates = job.sequence(tiling.gates, job.step.recurrence.matmul.for_cotangents().operand)
+    d_state, d_constants = jax.tree.map(lambda _: job.per_row(), (inputs.d_state, inputs.constants))
+    outputs = Outputs(d_state, d_constants, d_gates, d_gates if needs.separate_products else None)
+    scratch = [
+        plgpu.SMEM((tiling.gates, tiling.rows, UNITS), job.operand, transforms=SWIZZLED),
+        plgpu.Barrier(),
+        plgpu.SMEM((SLOTS, max(1, tiling.blocks - 1), UNITS, tiling.rows), np.float32),
+        remote.BARRIERS,
+    ]
+    return launch(job, functools.partial(_kernel, needs), matrix, inputs, outputs, scratch)
+
+
+def _kernel(
+    needs: Needs,
+    block: Block,
+    matrix: Matrix,
+    inputs: Inputs,
+    outputs: Outputs,
+    operands: Any,
+    operands_read: Any,
+    inbox: Any,
+    barriers: Any,
+) -> None:
+    job, gates = block.job, range(block.tiling.gates)
+    exchange, constants = Exchange(block, inbox, barriers), block.load_constants(inputs.constants)
+    weight_unit = None if inputs.weight_unit is None else inputs.weight_unit[0]
+
+    def fetch(step: Array) -> Any:
+        time, entries = block.time(step), range(inputs.tape.shape[3])
+        refs = [block.tape_entry(inputs.tape, time, entry) for entry in entries]
+        tape = [plgpu.load(ref, layout=LAYOUT, optimized=False) for ref in refs]
+        return tape, block.fetch_schedule(inputs.schedule, time), block.fetch(inputs.d_hs, time)
+
+    def publish(d_products: Any) -> Any:
+        """Writes the operands, and returns the function that undoes their scaling in a product."""
+        units = [] if weight_unit is None else [weight_unit]
+        if job.operand == np.float16:
+            # Cotangents may grow or shrink without bound, so each row gets a new scale at every step.
+            largest = functools.reduce(lax.max, map(lax.abs, d_products)).max(0)
+            scale, unit = scaling.factors(block.spread(largest, 1))
+            d_products, units = [d_product * scale for d_product in d_products], [*units, unit]
+        for gate in gates:
+            block.store_operand(d_products[gate], operands.at[gate])
+        plgpu.commit_smem()
+        return lambda product: functools.reduce(jnp.multiply, units, product)
+
+    def run_step(step: Array, carry: Any) -> Any:
+        d_state, d_constants, tape, now, d_h = carry
+        record, flags, time = needs.restore(tape), block.flags(now), block.time(step)
+        d_state = d_state | {"h": d_state["h"] + d_h}
+        d_record, more = block.compute(job.step.pull_advance, record, constants, flags, d_state)
+        unscale = publish(d_record.products)
+
+        def move_data() -> Any:
+            exchange.expect(step)
+            fetched = fetch(step + 1)
+            for gate in gates:
+                block.store(d_record.inputs[gate], outputs.d_projected, time, gate)
+                if needs.separate_products:
+                    block.store(d_record.products[gate], outputs.d_products, time, gate)
+            return fetched, _add(d_constants, more)
+
+        def multiply(*totals: Any) -> Any:
+            # The block's own term comes last, and is computed while the others travel.
+            order = [*range(1, block.tiling.blocks), 0]
+            for previous, distance in zip([None, *order], order, strict=False):
+                for gate in gates:
+                    matrix.multiply(totals[distance], distance, gate, operands.at[gate])
+                if previous is None:
+                    moved = move_data()
+                else:
+                    term = plgpu.wgmma_accumulator_load(totals[previous], wait_n=len(gates))
+                    exchange.contribute(step, previous, unscale(term))
+            return moved, unscale(totals[0][...])
+
+        ((tape, now, d_h), d_constants), own_term = block.accumulate(block.tiling.blocks, multiply)
+        plgpu.barrier_arrive(operands_read)
+        d_h = settle(d_h)
+        plgpu.barrier_wait(operands_read)  # Every warp reads all operands, and the next step overwrites them.
+        exchange.wait(step)
+        any_state = dict.fromkeys(d_state, elementwise.NUMBER)  # `rows` is linear in it.
+        through_rows = block.compute(job.step.pull_rows, any_state, constants, flags, exchange.total(step, own_term))
+        return *_add((d_record.state, d_constants), through_rows), tape, now, d_h
+
+    first, end = jnp.int32(0), jnp.int32(job.steps)
+    zeros = settle(jax.tree.map(jnp.zeros_like, constants))
+    tape, now, d_h = fetch(first)
+    carry = settle(jax.tree.map(block.fetch, inputs.d_state)), zeros, tape, now, settle(d_h)
+    d_state, d_constants, *_ = lax.fori_loop(first, end, run_step, carry)
+    jax.tree.map(block.store, (d_state, d_constants), (outputs.d_state, outputs.d_constants))
+    exchange.close()
+
+
+def _add(totals: Any, more: Any) -> Any:
+    return jax.tree.map(jnp.add, totals, more)

@@ -1,0 +1,48 @@
+"""What the kernels cannot run, and why. A bad launch would end the process, so all of it is caught here."""
+
+import jax
+import numpy as np
+from jax import lax
+
+from rnnkit.backends.machine import Machine
+from rnnkit.backends.pallas.tiling import MOST_BLOCKS, UNITS
+from rnnkit.backends.problem import Problem
+from rnnkit.cells import GRUCell, LSTMCell
+
+OLDEST_JAX = 0, 11, 2
+HOPPER = 9, 0
+
+
+def refusal(problem: Problem, machine: Machine) -> str | None:
+    """Why the kernels cannot run this problem, or None. A host with no GPU may still lower them for one."""
+    cell, matmul = problem.cell, problem.matmul
+    if type(cell) not in (LSTMCell, GRUCell):
+        return f"there are kernels only for LSTMCell and GRUCell, and this cell is a {type(cell).__name__}"
+    if not getattr(cell, "reset_after", True):
+        return "the kernels multiply once a step, and a GRU with reset_after=False does so twice"
+    cell_options = [name for name in ("layer_norm", "projection_features", "peepholes") if vars(cell).get(name)]
+    if options := [*cell_options, *problem.step_options]:
+        return f"the kernels have no {' and no '.join(options)}"
+    if cell.features > MOST_BLOCKS * UNITS:
+        return f"the weights fit on the chip up to {MOST_BLOCKS * UNITS} features, and this cell has {cell.features}"
+    if matmul.accumulator != np.float32 or matmul.operand.name not in ("float32", "bfloat16", "float16"):
+        got = f"{matmul.operand} operands and {matmul.accumulator} state"
+        return f"the kernels take float32, bfloat16 or float16 operands and float32 state, and this call has {got}"
+    precision = jax.default_matmul_precision.value if matmul.precision is None else matmul.precision
+    if not _allows_tensor_cores(precision, matmul.operand):
+        return f"the kernels multiply with at most TF32's ten bits, and have no precision {precision!r}"
+    if not all(isinstance(size, int) for size in problem.shape):
+        return f"the kernels need known sizes, and the input has the symbolic shape {problem.shape}"
+    if jax.__version_info__ < OLDEST_JAX:
+        return f"it needs JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is JAX {jax.__version__}"
+    if machine.compute_capability not in (None, HOPPER):
+        return f"it needs a Hopper GPU, of compute capability {HOPPER}, and this one has {machine.compute_capability}"
+    return None
+
+
+def _allows_tensor_cores(precision: lax.PrecisionLike, operand: np.dtype) -> bool:
+    try:
+        levels = {lax.Precision(level) for level in (precision if isinstance(precision, tuple) else (precision,))}
+    except ValueError:  # A dot algorithm.
+        return False
+    return operand != np.float32 or lax.Precision.HIGHEST not in levels

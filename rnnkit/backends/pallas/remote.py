@@ -1,0 +1,123 @@
+"""The hardware's writes into the shared memory of another block of the cluster, and the barriers they signal.
+
+Pallas's own `async_store_smem` arrives on the remote barrier, which costs a GPU-wide fence for each peer. Here
+a block tells its own barrier how many bytes to expect, and the writes count themselves off as they land.
+
+The interpreter cannot run this file, so it holds no decisions. Those are in `exchange`.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, llvm, nvvm
+
+from rnnkit.backends.pallas.block import LAYOUT, SWIZZLED
+from rnnkit.backends.pallas.tiling import SLOTS
+
+BARRIERS = plgpu.SMEM((SLOTS, 2), np.int32)
+"""Room for a 64-bit barrier for each slot. `inline_mgpu` takes no `plgpu.Barrier`."""
+
+_PLAIN, _SCALAR = plgpu.RefType(), plgpu.Layout.WG_SPLAT(())
+_WARPS, _LANES = 4, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Remote:
+    buffer: Any
+    """`[slot, position, ...]` in shared memory, at the same address in every block."""
+    barriers: Any
+
+    def open(self) -> None:
+        """Sets up the barriers. Nobody may write to this block before the next `meet`."""
+
+        @plgpu.inline_mgpu(arg_types=(_PLAIN,))
+        def initialize(_: Any, memory: Any) -> None:
+            nvvm.mbarrier_init(_barrier(memory).get_ptr(), _integer(1), predicate=_is_thread(0))
+            nvvm.fence_mbarrier_init()
+
+        for slot in range(SLOTS):
+            initialize(self.barriers.at[slot])
+
+    def meet(self) -> None:
+        """Waits for every thread of the cluster."""
+
+        @plgpu.inline_mgpu()
+        def arrive_and_wait(_: Any) -> None:
+            nvvm.cluster_arrive()
+            nvvm.cluster_wait()
+
+        arrive_and_wait()
+
+    def expect(self, slot: Array, size: int) -> None:
+        """The slot's current phase ends once `size` bytes have landed, whether before this call or after."""
+
+        @plgpu.inline_mgpu(arg_types=(_PLAIN,))
+        def arrive(_: Any, memory: Any) -> None:
+            _barrier(memory).arrive_expect_tx(size, predicate=_is_thread(0))
+
+        arrive(self.barriers.at[slot])
+
+    def wait(self, slot: Array, parity: Array) -> None:
+        """Waits for the end of the slot's phase of this parity."""
+
+        @plgpu.inline_mgpu(arg_types=(_PLAIN, _SCALAR))
+        def wait_for_phase(_: Any, memory: Any, parity: Any) -> None:
+            _barrier(memory).wait_parity(arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item()))
+
+        wait_for_phase(self.barriers.at[slot], parity)
+
+    def copy(self, slot: Array, source: int, peer: Array, position: int) -> None:
+        """Sends a committed, swizzled tile of the buffer. `wgmma` may read it after `wait` with no fence."""
+        size = math.prod(self.buffer.shape[2:]) * self.buffer.dtype.itemsize
+        tile = plgpu.RefType(SWIZZLED)
+
+        @plgpu.inline_mgpu(arg_types=(tile, tile, _PLAIN, _SCALAR))
+        def bulk_copy(_: Any, origin: Any, target: Any, memory: Any, peer: Any) -> None:
+            def in_peer(ref: Any) -> Any:
+                return mgpu.utils.get_cluster_ptr(mgpu.utils.memref_ptr(ref), peer.registers.item(), False)
+
+            # The barrier is the peer's, as PTX requires, but the operation wants it typed as a local pointer.
+            address = llvm.ptrtoint(ir.IntegerType.get_signless(32), in_peer(memory))
+            barrier = llvm.inttoptr(mgpu.utils.memref_ptr(memory).type, address)
+            # A warp issues its copies one after another, so the warps take turns.
+            with mgpu.when(_is_thread(position % _WARPS * _LANES)):
+                nvvm.cp_async_bulk_shared_cluster_shared_cta(
+                    in_peer(target), mgpu.utils.memref_ptr(origin), barrier, _integer(size)
+                )
+
+        bulk_copy(self.buffer.at[slot, source], self.buffer.at[slot, position], self.barriers.at[slot], peer)
+
+    def store(self, slot: Array, tile: Array, peer: Array, position: int) -> None:
+        """Sends a tile straight from registers, for ordinary loads to read after `wait`."""
+
+        @plgpu.inline_mgpu(arg_types=(LAYOUT, _PLAIN, _PLAIN, _SCALAR))
+        def store_async(_: Any, tile: Any, target: Any, memory: Any, peer: Any) -> None:
+            tile.store_tiled_async(
+                mgpu.memref_reshape(target, (1, 1, *tile.shape)),
+                _barrier(memory),
+                cluster_dim=gpu.Dimension.x,
+                cluster_idx=arith.index_cast(ir.IndexType.get(), peer.registers.item()),
+                swizzle=16,  # Mosaic's name for none.
+                optimized=False,
+            )
+
+        store_async(tile, self.buffer.at[slot, position], self.barriers.at[slot], peer)
+
+
+def _barrier(memory: Any) -> Any:
+    no_phases: Any = None  # The caller knows the parity, so Mosaic need not track it.
+    return mgpu.BarrierRef(mgpu.utils.memref_ptr(memory), _integer(0), no_phases, 1)
+
+
+def _integer(value: int) -> Any:
+    return mgpu.c(value, ir.IntegerType.get_signless(32))
+
+
+def _is_thread(index: int) -> Any:
+    return arith.cmpi(arith.CmpIPredicate.eq, mgpu.thread_idx(), _integer(index))
