@@ -27,12 +27,16 @@ def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple
         return reference.run(recurrence, operands, schedule)
     batch = math.prod(operands.state["h"].shape[:-1])
     tiles = tiling.choose(recurrence.cell.gates, recurrence.cell.features, batch)
-    if batch > (most := tiling.MOST_CLUSTERS * tiles.rows):
-        raise Refusal("pallas", f"one launch holds at most {most} rows of this width, and the batch has {batch}")
+    if batch > (most := tiling.LONGEST_GRID * tiles.rows):
+        raise Refusal(
+            "pallas", f"one launch holds at most {most} rows of this width, and the batch has {batch}"
+        )
 
     def run_kernels(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
         passes, plain = Passes(recurrence, tiles), functools.partial(reference.run, recurrence)
-        function = with_backward_pass(forward=passes.forward, backward=passes.backward, plain=plain, opaque=True)
+        function = with_backward_pass(
+            forward=passes.forward, backward=passes.backward, plain=plain, opaque=True
+        )
         return function(operands, schedule)
 
     return padding.run_padded(run_kernels, tiles, recurrence, operands, schedule)

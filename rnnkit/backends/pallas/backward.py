@@ -5,6 +5,7 @@ next is computed, and leaves each block free to choose its own scale.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,6 @@ from rnnkit.backends.pallas.block import LAYOUT, SWIZZLED, Block, Job, Matrix, l
 from rnnkit.backends.pallas.exchange import Exchange
 from rnnkit.backends.pallas.step import Constants, Needs
 from rnnkit.backends.pallas.tiling import SLOTS, UNITS
-from rnnkit.backends.problem import Schedule
 
 
 class Inputs(NamedTuple):
@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     d_hs: Any
     d_state: Any
     constants: Constants
-    schedule: Schedule
+    schedule: Any
     weight_unit: Any
     """With scaled weights: `[1]`, what 1 stands for in them."""
 
@@ -68,6 +68,7 @@ def _kernel(
     job, gates = block.job, range(block.tiling.gates)
     exchange, constants = Exchange(block, inbox, barriers), block.load_constants(inputs.constants)
     weight_unit = None if inputs.weight_unit is None else inputs.weight_unit[0]
+    scaled = job.operand == np.float16
 
     def fetch(step: Array) -> Any:
         time, entries = block.time(step), range(inputs.tape.shape[3])
@@ -78,7 +79,7 @@ def _kernel(
     def publish(d_products: Any) -> Any:
         """Writes the operands, and returns the function that undoes their scaling in a product."""
         units = [] if weight_unit is None else [weight_unit]
-        if job.operand == np.float16:
+        if scaled:
             # Cotangents may grow or shrink without bound, so each row gets a new scale at every step.
             largest = functools.reduce(lax.max, map(lax.abs, d_products)).max(0)
             scale, unit = scaling.factors(block.spread(largest, 1))
@@ -87,6 +88,22 @@ def _kernel(
             block.store_operand(d_products[gate], operands.at[gate])
         plgpu.commit_smem()
         return lambda product: functools.reduce(jnp.multiply, units, product)
+
+    def multiply(step: Array, unscale: Callable[[Array], Array], meanwhile: Callable[[], Any]) -> Any:
+        """Sends each peer its term. Returns the block's own, and what `meanwhile` returned."""
+
+        def form_term(distance: int, previous: Any, total: Any) -> Any:
+            for gate in gates:
+                matrix.multiply(total, distance % block.tiling.blocks, gate, operands.at[gate])
+                if gate == 0 and previous is not None:  # The tensor cores have work while that term is sent.
+                    term = plgpu.wgmma_accumulator_load(previous, wait_n=1)
+                    exchange.contribute(step, distance - 1, unscale(term))
+            other = meanwhile() if previous is None else None
+            if distance == block.tiling.blocks:  # The block's own term comes last, while the others travel.
+                return unscale(total[...]), other
+            return block.accumulate(1, functools.partial(form_term, distance + 1, total))[0], other
+
+        return block.accumulate(1, functools.partial(form_term, 1, None))
 
     def run_step(step: Array, carry: Any) -> Any:
         d_state, d_constants, tape, now, d_h = carry
@@ -97,33 +114,23 @@ def _kernel(
 
         def move_data() -> Any:
             exchange.expect(step)
-            fetched = fetch(step + 1)
             for gate in gates:
                 block.store(d_record.inputs[gate], outputs.d_projected, time, gate)
                 if needs.separate_products:
                     block.store(d_record.products[gate], outputs.d_products, time, gate)
-            return fetched, _add(d_constants, more)
+            return _add(d_constants, more), fetch(step + 1)
 
-        def multiply(*totals: Any) -> Any:
-            # The block's own term comes last, and is computed while the others travel.
-            order = [*range(1, block.tiling.blocks), 0]
-            for previous, distance in zip([None, *order], order, strict=False):
-                for gate in gates:
-                    matrix.multiply(totals[distance], distance, gate, operands.at[gate])
-                if previous is None:
-                    moved = move_data()
-                else:
-                    term = plgpu.wgmma_accumulator_load(totals[previous], wait_n=len(gates))
-                    exchange.contribute(step, previous, unscale(term))
-            return moved, unscale(totals[0][...])
-
-        ((tape, now, d_h), d_constants), own_term = block.accumulate(block.tiling.blocks, multiply)
-        plgpu.barrier_arrive(operands_read)
+        own_term, (d_constants, (tape, now, d_h)) = multiply(step, unscale, move_data)
         d_h = settle(d_h)
-        plgpu.barrier_wait(operands_read)  # Every warp reads all operands, and the next step overwrites them.
+        # Every warp reads all operands, and the next step overwrites them. A scale needs all warps anyway.
+        if not scaled:
+            plgpu.barrier_arrive(operands_read)
+            plgpu.barrier_wait(operands_read)
         exchange.wait(step)
         any_state = dict.fromkeys(d_state, elementwise.NUMBER)  # `rows` is linear in it.
-        through_rows = block.compute(job.step.pull_rows, any_state, constants, flags, exchange.total(step, own_term))
+        through_rows = block.compute(
+            job.step.pull_rows, any_state, constants, flags, exchange.total(step, own_term)
+        )
         return *_add((d_record.state, d_constants), through_rows), tape, now, d_h
 
     first, end = jnp.int32(0), jnp.int32(job.steps)

@@ -25,7 +25,9 @@ LAYOUT = plgpu.Layout.WGMMA
 SWIZZLED = plgpu.TilingTransform((8, UNITS)), plgpu.SwizzleTransform(128)
 """How `wgmma` wants 16-bit operands in shared memory."""
 
-_ALONG_UNITS = plgpu.Layout.WGMMA_TRANSPOSED  # Each thread holds neighbouring units, as the layer's arrays do.
+_ALONG_UNITS = (
+    plgpu.Layout.WGMMA_TRANSPOSED
+)  # Each thread holds neighbouring units, as the layer's arrays do.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Job:
     steps: int
     batch: int
     backward: bool
+    schedule_bits: Any
+    """The kernels get a `Schedule` as one integer for each step and row. This one holds each field's bit."""
 
     @property
     def operand(self) -> np.dtype:
@@ -62,9 +66,9 @@ class Block:
         self.index = lax.axis_index("block") if self.tiling.blocks > 1 else jnp.int32(0)
         self._rows = pl.ds(self.cluster * self.tiling.rows, self.tiling.rows)
 
-    def peer(self, distance: int) -> Array:
+    def peer(self, distance: int | Array) -> Array:
         """The block that comes `distance` after this one, in a ring."""
-        return lax.rem(self.index + distance % self.tiling.blocks, np.int32(self.tiling.blocks))
+        return lax.rem(self.index + distance, np.int32(self.tiling.blocks))
 
     def units(self, part: int = 0) -> Any:
         return pl.ds(part * self.tiling.features + self.index * UNITS, UNITS)
@@ -84,7 +88,7 @@ class Block:
         return plgpu.load(self._window(ref, time, part), layout=_ALONG_UNITS, optimized=False)
 
     def store(self, tile: Array, ref: Any, time: Array | None = None, part: int = 0) -> None:
-        self._window(ref, time, part)[...] = plgpu.layout_cast(tile.astype(ref.dtype), _ALONG_UNITS)
+        write(self._window(ref, time, part), plgpu.layout_cast(tile.astype(ref.dtype), _ALONG_UNITS))
 
     def store_operand(self, tile: Array, ref: Any) -> None:
         """Writes a `[rows, UNITS]` buffer for `Matrix.multiply`."""
@@ -98,11 +102,11 @@ class Block:
         """Starts to load a number for each row."""
         return plgpu.load(ref.at[self._rows], layout=LAYOUT.reduce(0), optimized=False)
 
-    def fetch_schedule(self, refs: Schedule, time: Array) -> Schedule:
-        return jax.tree.map(lambda ref: self.fetch_rows(ref.at[time]), refs)
+    def fetch_schedule(self, ref: Any, time: Array) -> Array | None:
+        return None if ref is None else self.fetch_rows(ref.at[time])
 
-    def flags(self, fetched: Schedule) -> Schedule:
-        return jax.tree.map(lambda numbers: self.spread(numbers, 1) != 0, fetched)
+    def flags(self, fetched: Any) -> Schedule:
+        return jax.tree.map(lambda bit: self.spread(fetched, 1) & bit != 0, self.job.schedule_bits)
 
     def spread(self, vector: Array, axis: int) -> Array:
         """The tile that has this vector along `axis`."""
@@ -131,6 +135,19 @@ def settle(tiles: Any) -> Any:
     return jax.tree.map(lambda tile: plgpu.layout_cast(tile, LAYOUT), tiles)
 
 
+def write(ref: Any, tile: Array) -> None:
+    """A store to global memory. Newer JAX refuses a plain one that fills only half of each 32-byte sector."""
+    if store := getattr(plgpu, "store", None):
+        store(ref, tile, optimized=False)
+    else:
+        ref[...] = tile
+
+
+def each_time(number: int) -> Array:
+    """Hides a constant. Else all that follows from it is computed before the loop, and fills the registers."""
+    return lax.optimization_barrier(jnp.int32(number))
+
+
 class Matrix:
     """The recurrent weights between this block's gates and every block's units, on the chip for the whole pass."""
 
@@ -138,23 +155,29 @@ class Matrix:
         """`ref` has its summed axis last: `[gates * features, features]` forward, and its transpose backward."""
         tiling, backward = block.tiling, block.job.backward
         pairs = [(distance, gate) for distance in range(tiling.blocks) for gate in range(tiling.gates)]
-        self._tiles = {}
+        self._shared, self._gates, self._in_registers = shared, tiling.gates, {}
         for number, (distance, gate) in enumerate(pairs):
             own, other = block.units(gate), pl.ds(block.peer(distance) * UNITS, UNITS)
             source = ref.at[other, own] if backward else ref.at[own, other]
             if number < shared.shape[0]:
-                self._tiles[distance, gate] = shared.at[number]
                 plgpu.copy_gmem_to_smem(source, shared.at[number], barrier)
             else:
-                self._tiles[distance, gate] = plgpu.load(source, layout=LAYOUT, optimized=False)
+                self._in_registers[number] = plgpu.load(source, layout=LAYOUT, optimized=False)
         plgpu.barrier_wait(barrier)
 
     def multiply(self, total: Any, distance: int, gate: int, operand: Any) -> None:
         """Starts to add to `total` the product of one weight tile and a buffer from `store_operand`."""
-        plgpu.wgmma(total, self._tiles[distance, gate], operand.transpose((1, 0)))
+        number = distance * self._gates + gate
+        if number in self._in_registers:
+            tile = self._in_registers[number]
+        else:
+            tile = self._shared.at[each_time(number)]
+        plgpu.wgmma(total, tile, operand.transpose((1, 0)))
 
 
-def launch(job: Job, body: Callable[..., None], matrix: Array, inputs: Any, outputs: Any, scratch: Any) -> Any:
+def launch(
+    job: Job, body: Callable[..., None], matrix: Array, inputs: Any, outputs: Any, scratch: Any
+) -> Any:
     """Runs `body(block, matrix, inputs, outputs, *scratch)` on every block, with references for the arrays."""
     tiling = job.tiling
     arrays, input_tree = jax.tree.flatten(inputs)
@@ -190,5 +213,5 @@ def launch(job: Job, body: Callable[..., None], matrix: Array, inputs: Any, outp
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    results = call(*guard.before_kernel(matrix, *arrays))
+    results = guard.call_kernel(call, matrix, *arrays)
     return output_tree.unflatten(sharding.vary_over(list(results), sharding.varying_axes(matrix, arrays)))

@@ -23,7 +23,11 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any, Any]:
     types = jax.tree.map(lambda leaf: FLAG if leaf.dtype == np.bool_ else NUMBER, args)
     closed, results = jax.make_jaxpr(function, return_shape=True)(*types)
     jaxpr, read = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
-    return jaxpr, jax.tree.structure(args).unflatten(read), jax.tree.structure(results).unflatten(jaxpr.outvars)
+    return (
+        jaxpr,
+        jax.tree.structure(args).unflatten(read),
+        jax.tree.structure(results).unflatten(jaxpr.outvars),
+    )
 
 
 def on_tiles(function: Callable[..., Any], *args: Any, shape: tuple[int, int], approximate: bool) -> Any:
@@ -54,7 +58,9 @@ def on_tiles(function: Callable[..., Any], *args: Any, shape: tuple[int, int], a
 
     jaxpr, read, results = trace(function, *args)
     leaves = zip(jax.tree.leaves(args), jax.tree.leaves(read), strict=True)
-    return jax.tree.structure(results).unflatten(evaluate(jaxpr, [leaf for leaf, is_read in leaves if is_read]))
+    return jax.tree.structure(results).unflatten(
+        evaluate(jaxpr, [leaf for leaf, is_read in leaves if is_read])
+    )
 
 
 def _sigmoid(x: Array) -> Array:

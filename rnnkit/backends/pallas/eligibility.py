@@ -20,7 +20,9 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
         return f"there are kernels only for LSTMCell and GRUCell, and this cell is a {type(cell).__name__}"
     if not getattr(cell, "reset_after", True):
         return "the kernels multiply once a step, and a GRU with reset_after=False does so twice"
-    cell_options = [name for name in ("layer_norm", "projection_features", "peepholes") if vars(cell).get(name)]
+    cell_options = [
+        name for name in ("layer_norm", "projection_features", "peepholes") if vars(cell).get(name)
+    ]
     if options := [*cell_options, *problem.step_options]:
         return f"the kernels have no {' and no '.join(options)}"
     if cell.features > MOST_BLOCKS * UNITS:
@@ -42,7 +44,9 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
 
 def _allows_tensor_cores(precision: lax.PrecisionLike, operand: np.dtype) -> bool:
     try:
-        levels = {lax.Precision(level) for level in (precision if isinstance(precision, tuple) else (precision,))}
+        levels = {
+            lax.Precision(level) for level in (precision if isinstance(precision, tuple) else (precision,))
+        }
     except ValueError:  # A dot algorithm.
         return False
     return operand != np.float32 or lax.Precision.HIGHEST not in levels

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rnnkit.backends.pallas import remote
-from rnnkit.backends.pallas.block import LAYOUT, Block
+from rnnkit.backends.pallas.block import LAYOUT, Block, each_time
 from rnnkit.backends.pallas.tiling import SLOTS
 
 
@@ -45,18 +45,20 @@ class Exchange:
 
     def share(self, step: Array) -> None:
         """Sends position 0 to all, so that position d of each block holds that of the block d after it."""
-        for distance in self._distances:
-            self._remote.copy(slot_of(step), 0, self._block.peer(-distance), distance)
+        if self._distances:
+            self._remote.broadcast(
+                slot_of(step), [self._block.peer(distance) for distance in self._distances[::-1]]
+            )
 
     def contribute(self, step: Array, distance: int, term: Array) -> None:
         """Sends a term of the sum that the block `distance` after this one forms."""
-        self._remote.store(slot_of(step), term, self._block.peer(distance), distance - 1)
+        peer = self._block.peer(each_time(distance))
+        self._remote.store(slot_of(step), term, peer, distance - 1)
 
     def total(self, step: Array, own_term: Array) -> Array:
         """After `wait`: the sum of all blocks' terms, always in the same order."""
-        slot = self._buffer.at[slot_of(step)] if self._distances else None
-        terms = (plgpu.load(slot.at[d - 1], layout=LAYOUT, optimized=False) for d in self._distances)
-        return sum(terms, own_term)
+        terms = (self._buffer.at[slot_of(step), distance - 1] for distance in self._distances)
+        return sum((plgpu.load(term, layout=LAYOUT, optimized=False) for term in terms), own_term)
 
     def close(self) -> None:
         """After the last `wait`. A block's memory must outlive the copies that read it."""

@@ -1,32 +1,57 @@
-"""The identity, in front of each kernel. It gives the reason where JAX would report a missing rule."""
+"""The identity, in front of each kernel. It gives the reason where JAX would report a missing rule, or abort."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from rnnkit.backends.pallas.tiling import LONGEST_GRID
 from rnnkit.backends.problem import Refusal
 
 
-def before_kernel(*arrays: Array) -> Sequence[Array]:
-    return _guard_p.bind(*arrays)
+def call_kernel(kernel: Callable[..., Any], *arrays: Array) -> Any:
+    """`kernel(*arrays)`. It refuses platforms other than CUDA, unless Pallas's interpreter is switched on."""
+    jitted = jax.jit(kernel)
+    # Pallas offers no way to read that switch, but an interpreted kernel has the effects of its callbacks.
+    interpreted = any("IOEffect" in type(effect).__name__ for effect in jitted.trace(*arrays).jaxpr.effects)
+    return jitted(*_guard_p.bind(*arrays, interpreted=interpreted, lanes=1))
 
 
-def _refuse_platform(context: Any, *_: Any) -> NoReturn:
-    platforms = ", ".join(context.module_context.platforms)
-    raise Refusal("pallas", f"it needs an NVIDIA Hopper GPU, and the program is being compiled for {platforms}")
+def _evaluate(*arrays: Array, **params: Any) -> Sequence[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_guard_p.bind, **params))(*arrays)
 
 
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise Refusal("pallas", "it has no second derivatives inside a scan or a checkpoint")
+def _lower_elsewhere(context: Any, *values: Any, interpreted: bool, **_: Any) -> Sequence[Any]:
+    if not interpreted:
+        platforms = " and ".join(context.module_context.platforms)
+        raise Refusal("pallas", f"it needs an NVIDIA Hopper GPU, and the program is compiled for {platforms}")
+    return values
+
+
+def _differentiate(*_: Any, **__: Any) -> NoReturn:
+    raise Refusal("pallas", "JAX lost the rule for this higher derivative, as it may inside a scan")
+
+
+def _batch(axis: Any, arrays: Sequence[Array], dims: Sequence[Any], *, lanes: int, **params: Any) -> Any:
+    if any(dim is not None for dim in dims):
+        lanes *= axis.size
+    if not 0 < lanes <= LONGEST_GRID:
+        raise Refusal(
+            "pallas", f"a launch holds 1 to {LONGEST_GRID} lanes of vmap, and this call has {lanes}"
+        )
+    return _guard_p.bind(*arrays, lanes=lanes, **params), dims
 
 
 _guard_p = Primitive("rnnkit_kernel_guard")
 _guard_p.multiple_results = True
-_guard_p.def_abstract_eval(lambda *types: types)
-mlir.register_lowering(_guard_p, lambda _, *values: values, platform="cuda")
-mlir.register_lowering(_guard_p, _refuse_platform)
-ad.primitive_jvps[_guard_p] = _refuse_derivative
-batching.fancy_primitive_batchers[_guard_p] = lambda _, arrays, dims: (before_kernel(*arrays), dims)
+_guard_p.def_impl(_evaluate)
+_guard_p.def_abstract_eval(lambda *types, **_: types)
+mlir.register_lowering(_guard_p, lambda _, *values, **__: values, platform="cuda")
+mlir.register_lowering(_guard_p, _lower_elsewhere)
+ad.primitive_jvps[_guard_p] = _differentiate
+batching.fancy_primitive_batchers[_guard_p] = _batch

@@ -14,7 +14,6 @@ from rnnkit.backends.pallas.step import Constants, Step
 from rnnkit.backends.pallas.tiling import Tiling
 from rnnkit.backends.problem import Operands, Recurrence, Schedule
 from rnnkit.cells import State
-from rnnkit.precision import cast
 
 _MATRIX = "recurrent_kernel"
 
@@ -25,13 +24,13 @@ class Passes:
     tiling: Tiling
 
     def forward(self, operands: Operands, schedule: Schedule, taped: bool) -> tuple[tuple[State, Array], Any]:
-        job, constants = self._job(operands, backward=False), self._constants(operands)
+        job, constants = self._job(operands, schedule, backward=False), self._constants(operands)
         matrix, weight_unit = self._matrix(job, operands)
         inputs = forward.Inputs(
             projected=self.recurrence.matmul(operands.xs, operands.kernel),
             state=operands.state,
             constants=constants,
-            schedule=cast(schedule, np.int32),
+            schedule=_pack(schedule, job.schedule_bits),
             weight_unit=weight_unit,
             largest_h=None if weight_unit is None else _bound_on_h(operands),
         )
@@ -43,9 +42,11 @@ class Passes:
         self, operands: Operands, schedule: Schedule, kept: Any, d_outputs: tuple[State, Array]
     ) -> Operands:
         (tape, multiplied), (d_state, d_hs) = kept, d_outputs
-        job, constants = self._job(operands, backward=True), self._constants(operands)
+        job, constants = self._job(operands, schedule, backward=True), self._constants(operands)
         matrix, weight_unit = self._matrix(job, operands)
-        inputs = backward.Inputs(tape, d_hs, d_state, constants, cast(schedule, np.int32), weight_unit)
+        inputs = backward.Inputs(
+            tape, d_hs, d_state, constants, _pack(schedule, job.schedule_bits), weight_unit
+        )
         d_state, d_constants, d_projected, d_products = backward.backward(
             job, step.needs(job.step, constants, schedule), matrix, inputs
         )
@@ -61,9 +62,11 @@ class Passes:
             xs=matmul.transposed(d_projected, kernel),
         )
 
-    def _job(self, operands: Operands, backward: bool) -> Job:
+    def _job(self, operands: Operands, schedule: Schedule, backward: bool) -> Job:
         steps, batch = operands.xs.shape[self.recurrence.time_axis], len(operands.state["h"])
-        return Job(Step(self.recurrence), self.tiling, steps, batch, backward)
+        fields = jax.tree.structure(schedule)
+        bits = fields.unflatten(1 << index for index in range(fields.num_leaves))
+        return Job(Step(self.recurrence), self.tiling, steps, batch, backward, bits)
 
     def _constants(self, operands: Operands) -> Constants:
         bias = None if operands.bias is None else self.recurrence.split_gates(operands.bias)
@@ -76,6 +79,11 @@ class Passes:
             return self.recurrence.matmul.round(matrix), None
         scale, unit = scaling.factors(scaling.largest_finite(matrix))
         return (matrix * scale).astype(job.operand), unit[None]
+
+
+def _pack(schedule: Schedule, bits: Schedule) -> Array | None:
+    parts = jax.tree.leaves(jax.tree.map(lambda flags, bit: flags.astype(np.int32) * bit, schedule, bits))
+    return sum(parts[1:], parts[0]) if parts else None
 
 
 def _bound_on_h(operands: Operands) -> Array:

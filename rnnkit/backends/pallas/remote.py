@@ -8,6 +8,7 @@ The interpreter cannot run this file, so it holds no decisions. Those are in `ex
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,30 +69,39 @@ class Remote:
 
         @plgpu.inline_mgpu(arg_types=(_PLAIN, _SCALAR))
         def wait_for_phase(_: Any, memory: Any, parity: Any) -> None:
-            _barrier(memory).wait_parity(arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item()))
+            _barrier(memory).wait_parity(
+                arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item())
+            )
 
         wait_for_phase(self.barriers.at[slot], parity)
 
-    def copy(self, slot: Array, source: int, peer: Array, position: int) -> None:
-        """Sends a committed, swizzled tile of the buffer. `wgmma` may read it after `wait` with no fence."""
+    def broadcast(self, slot: Array, peers: Sequence[Array]) -> None:
+        """Copies the committed, swizzled tile at position 0 to position 1 of the first peer, 2 of the next...
+
+        `wgmma` may read such a copy after `wait` with no fence.
+        """
         size = math.prod(self.buffer.shape[2:]) * self.buffer.dtype.itemsize
-        tile = plgpu.RefType(SWIZZLED)
 
-        @plgpu.inline_mgpu(arg_types=(tile, tile, _PLAIN, _SCALAR))
-        def bulk_copy(_: Any, origin: Any, target: Any, memory: Any, peer: Any) -> None:
-            def in_peer(ref: Any) -> Any:
-                return mgpu.utils.get_cluster_ptr(mgpu.utils.memref_ptr(ref), peer.registers.item(), False)
-
-            # The barrier is the peer's, as PTX requires, but the operation wants it typed as a local pointer.
-            address = llvm.ptrtoint(ir.IntegerType.get_signless(32), in_peer(memory))
-            barrier = llvm.inttoptr(mgpu.utils.memref_ptr(memory).type, address)
-            # A warp issues its copies one after another, so the warps take turns.
-            with mgpu.when(_is_thread(position % _WARPS * _LANES)):
-                nvvm.cp_async_bulk_shared_cluster_shared_cta(
-                    in_peer(target), mgpu.utils.memref_ptr(origin), barrier, _integer(size)
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), _PLAIN, [_SCALAR] * len(peers)))
+        def bulk_copy(_: Any, tile: Any, memory: Any, peers: Any) -> None:
+            # One thread sends to each peer. A warp issues its copies one by one, so the warps take turns.
+            peer, position = _integer(0), _integer(0)
+            for turn, candidate in enumerate(peers):
+                mine = _is_thread(turn % _WARPS * _LANES + turn // _WARPS)
+                peer = arith.select(mine, candidate.registers.item(), peer)
+                position = arith.select(mine, _integer(turn + 1), position)
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ne, position, _integer(0))):
+                source, barrier = mgpu.utils.memref_ptr(tile), mgpu.utils.memref_ptr(memory)
+                offset = arith.muli(position, _integer(size))
+                target = mgpu.utils.getelementptr(source, [offset], ir.IntegerType.get_signless(8))
+                target, remote_barrier = (
+                    mgpu.utils.get_cluster_ptr(pointer, peer, generic=False) for pointer in (target, barrier)
                 )
+                # The barrier is the peer's, as PTX requires, but the operation wants a local pointer's type.
+                retyped = llvm.inttoptr(barrier.type, llvm.ptrtoint(offset.type, remote_barrier))
+                nvvm.cp_async_bulk_shared_cluster_shared_cta(target, source, retyped, _integer(size))
 
-        bulk_copy(self.buffer.at[slot, source], self.buffer.at[slot, position], self.barriers.at[slot], peer)
+        bulk_copy(self.buffer.at[slot, 0], self.barriers.at[slot], list(peers))
 
     def store(self, slot: Array, tile: Array, peer: Array, position: int) -> None:
         """Sends a tile straight from registers, for ordinary loads to read after `wait`."""

@@ -53,7 +53,9 @@ class _Ops:
     def tanh(self, x: Array) -> Array:
         return self._activate(lax.tanh, lambda y: (1 - y) * (1 + y), x)
 
-    def _activate(self, function: Callable[[Array], Array], slope: Callable[[Array], Array], x: Array) -> Array:
+    def _activate(
+        self, function: Callable[[Array], Array], slope: Callable[[Array], Array], x: Array
+    ) -> Array:
         if self.record.activations:
             y = _recall(slope, x, self.record.activations[len(self.activations)])
         else:
@@ -132,7 +134,10 @@ class Needs(NamedTuple):
 def needs(step: Step, constants: Constants, schedule: Schedule) -> Needs:
     """Only the structure of the arguments matters."""
     cell = step.recurrence.cell
-    state, gates = dict.fromkeys(cell.state_features(), elementwise.NUMBER), (elementwise.NUMBER,) * cell.gates
+    state, gates = (
+        dict.fromkeys(cell.state_features(), elementwise.NUMBER),
+        (elementwise.NUMBER,) * cell.gates,
+    )
     _, _, (_, noted) = elementwise.trace(step.advance, Record(state, gates, gates), constants, schedule)
     record = jax.tree.map(lambda _: elementwise.NUMBER, noted)
     _, (taped, *_), (d_record, _) = elementwise.trace(step.pull_advance, record, constants, schedule, state)

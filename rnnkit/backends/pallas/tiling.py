@@ -11,8 +11,8 @@ UNITS = 64
 """The hidden units of one block: the long side of a `wgmma` instruction."""
 MOST_BLOCKS = 8
 """The largest cluster that CUDA promises to launch on every Hopper GPU."""
-MOST_CLUSTERS = 65535
-"""CUDA's limit on the grid axis that holds the batch."""
+LONGEST_GRID = 65535
+"""CUDA's limit on the axes of a launch that hold the clusters, and the lanes of a `vmap`."""
 SLOTS = 2
 """Steps alternate between two buffers, so a block may send while a peer still reads the step before."""
 
