@@ -25,7 +25,7 @@ def main() -> None:
             problem = Problem(
                 cell, Matmul(dtype, accumulation_dtype(dtype)), (32, 128, 256), has_resets=False
             )
-            reasons = {name: choice.refusal(name, problem) for name in BACKENDS}
+            reasons = {name: choice.obstacle(name, problem) for name in BACKENDS}
             usable = ", ".join(name for name, reason in reasons.items() if not reason)
             print(f"{type(cell).__name__}, {dtype}: default {choice.choose(None, problem)}; usable {usable}")
             for name, reason in reasons.items():

@@ -1,4 +1,4 @@
-"""Compiles the "xla" path for an H100 on a machine with no GPU. Nothing is run.
+"""Compiles the "xla" path and the kernels for an H100 on a machine with no GPU. Nothing is run.
 
 It needs the `cross-compile` extra, so pytest collects it only by name:
 
@@ -12,10 +12,11 @@ import re
 import jax
 import nvidia.cu13
 import pytest
-from helpers import KEY, LAYERS, score
+from helpers import KEY, LAYERS, parts, score
 from jax.experimental import topologies
 
 import rnnkit
+from rnnkit.backends import pallas
 
 # The figures of an H100 SXM, in the text form of XLA's GpuTargetConfigProto.
 H100 = """
@@ -61,6 +62,12 @@ def h100():
         yield topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
 
 
+def compile_for(device, function, args, options=None):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    return jax.jit(function).lower(*args).compile(options).as_text()
+
+
 def compiled(device, rnn, train, options=None):
     def outputs(params, xs, lengths):
         return rnn.apply(params, xs, seq_lengths=lengths, key=KEY)
@@ -68,10 +75,8 @@ def compiled(device, rnn, train, options=None):
     args = jax.eval_shape(
         lambda: (rnn.init(KEY, 128), jax.numpy.zeros((32, STEPS, 128)), jax.numpy.zeros(32, int))
     )
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     function = jax.grad(lambda *args: score(outputs(*args)), (0, 1)) if train else outputs
-    return jax.jit(function).lower(*args).compile(options).as_text()
+    return compile_for(device, function, args, options)
 
 
 def matmuls(program):
@@ -118,3 +123,70 @@ def test_training_with_dropout_compiles_with_each_option(h100, option):
     rnn = rnnkit.GRU(128, input_dropout_rate=0.1, dtype="bfloat16")
     program = compiled(h100, rnn, True, rnnkit.compiler_options(**option))
     assert {result for _, result in matmuls(program)} == {"f32"}
+
+
+@pytest.fixture
+def kernels(h100, tmp_path, monkeypatch):
+    """Compiles a layer, checks what the assembler says of each kernel, and returns the PTX of each."""
+    for name, value in {"TO": str(tmp_path), "PTX": "1", "PTXAS": "1"}.items():
+        monkeypatch.setenv(f"MOSAIC_GPU_DUMP_{name}", value)
+
+    def compile_kernels(cell, width, dtype, *, train=True, dense=False, **tuning):
+        rnn = LAYERS[cell](width, dtype=dtype, implementation="pallas")
+
+        def loss(params, xs, state, flags):
+            carry = rnn.initialize_carry(32, **state)
+            schedule = {} if dense else {"mask": flags, "resets": ~flags, "reset_to": carry}
+            return score(rnn.apply(params, xs, initial_carry=carry, **schedule))
+
+        args = jax.eval_shape(
+            lambda: (
+                rnn.init(KEY, 16),
+                jax.numpy.zeros((32, STEPS, 16)),
+                parts(rnn.initialize_carry(32)),
+                jax.numpy.zeros((32, STEPS), bool),
+            )
+        )
+        with pallas.tuned(**tuning):
+            # The state's gradient needs the same kernels as any other, and none of XLA's matmuls after them.
+            compile_for(h100, jax.grad(loss, 2) if train else loss, args)
+        reports = sorted(tmp_path.glob("*.ptxas"))
+        assert len(reports) == 1 + train
+        for report in map(pathlib.Path.read_text, reports):
+            assert "sm_90a" in report
+            assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report
+            assert "Performance Loss" not in report, report  # Such as a wait after every wgmma.
+        return [report.with_suffix(".ptx").read_text() for report in reports]
+
+    return compile_kernels
+
+
+@pytest.mark.parametrize("width", [64, 128, 200, 256, 384, 512])
+@pytest.mark.parametrize("dtype", HLO_NAMES)
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_both_kernels_fit_in_registers_with_masks_and_resets(kernels, cell, dtype, width):
+    operand = "bf16" if dtype == "bfloat16" else "f16"
+    for ptx in kernels(cell, width, dtype):
+        assert set(re.findall(r"wgmma\.mma_async\S*?\.(f32\.\w+\.\w+)", ptx)) == {f"f32.{operand}.{operand}"}
+        assert not re.search(r"\b(atom|red)\.", ptx), "the order of a sum must be fixed"
+        # Each of these costs a fence across the whole GPU.
+        assert not re.search(r"membar|fence\.(sc|acq_rel)|mbarrier\.arrive\S*\.cluster", ptx)
+        assert "tanh.approx" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("cell", "width", "dtype", "options"),
+    [
+        ("lstm", 512, "bfloat16", {"train": False}),
+        ("gru", 64, "float32", {"train": False, "dense": True}),
+        ("lstm", 448, "float32", {"dense": True}),
+        ("lstm", 320, "float32", {"wide_rows": True}),
+        ("gru", 448, "bfloat16", {"wide_rows": True}),
+        ("lstm", 256, "float16", {"fill_registers": True, "approximate_tanh": True}),
+    ],
+    ids=str,
+)
+def test_inference_dense_input_and_each_tuning_fit_in_registers(kernels, cell, width, dtype, options):
+    for ptx in kernels(cell, width, dtype, **options):
+        assert ("m64n16k16" in ptx) == ("wide_rows" in options)
+        assert ("tanh.approx" in ptx) == ("approximate_tanh" in options)

@@ -20,6 +20,8 @@ class Backend(NamedTuple):
     """Why it cannot run a problem on a machine. None: it runs everything, everywhere."""
     never_default: str | None = None
     """Why it runs only when asked for by name."""
+    platform: str | None = None
+    """The only platform that it can be compiled for. It is traced anywhere, and refuses others when lowered."""
 
 
 BACKENDS = {  # In order of preference.
@@ -28,7 +30,7 @@ BACKENDS = {  # In order of preference.
         cudnn.refusal,
         "it has not been verified on hardware, and supports neither vmap, sharding nor second derivatives",
     ),
-    "pallas": Backend(pallas.run, pallas.refusal, "it has not been verified on hardware"),
+    "pallas": Backend(pallas.run, pallas.refusal, "it has not been verified on hardware", "cuda"),
     "xla": Backend(xla.run),
     "reference": Backend(reference.run, never_default="it is the slowest, and meant for checking the others"),
 }
@@ -62,11 +64,11 @@ def choose(implementation: str | None, problem: Problem) -> str:
     if implementation is not None and (reason := refusal(implementation, problem)):
         raise Refusal(implementation, reason)
     chosen = implementation or next(
-        name for name, backend in BACKENDS.items() if not (backend.never_default or refusal(name, problem))
+        name for name, backend in BACKENDS.items() if not (backend.never_default or obstacle(name, problem))
     )
 
     def why_not(name: str) -> str:
-        if reason := refusal(name, problem):
+        if reason := obstacle(name, problem):
             return reason
         if implementation is not None:
             return f"the layer asks for {implementation}"
@@ -83,6 +85,13 @@ def refusal(name: str, problem: Problem) -> str | None:
     """Why a back end cannot run this problem on the default device, or None."""
     check = BACKENDS[name].refusal
     return check(problem, machine.current()) if check else None
+
+
+def obstacle(name: str, problem: Problem) -> str | None:
+    """`refusal`, or why a program that the back end accepts could not be compiled for the default device."""
+    needed, found = BACKENDS[name].platform, machine.current().platform
+    elsewhere = f"it runs only on {needed}, and the default device's platform is {found}"
+    return refusal(name, problem) or (None if needed in (None, found) else elsewhere)
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:

@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rnnkit import sharding
 from rnnkit.backends.pallas import elementwise, guard
 from rnnkit.backends.pallas.step import Constants, Step
 from rnnkit.backends.pallas.tiling import UNITS, Tiling
@@ -213,5 +212,4 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    results = guard.call_kernel(call, matrix, *arrays)
-    return output_tree.unflatten(sharding.vary_over(list(results), sharding.varying_axes(matrix, arrays)))
+    return output_tree.unflatten(guard.call_kernel(call, matrix, *arrays))

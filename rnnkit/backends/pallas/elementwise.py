@@ -34,7 +34,7 @@ def on_tiles(function: Callable[..., Any], *args: Any, shape: tuple[int, int], a
     """`function(*args)` for every element of tiles of this shape. Leaves that it does not read may be types."""
     rules: dict[str, Callable[..., Array]] = {
         "add_any": lax.add,
-        "broadcast_in_dim": lambda tile: tile,
+        **dict.fromkeys(("broadcast_in_dim", "reshape", "reshard"), lambda tile: tile),
         "logistic": (lambda x: 0.5 * lax.tanh(0.5 * x) + 0.5) if approximate else _sigmoid,
         "tanh": lax.tanh if approximate else _tanh,
     }

@@ -9,16 +9,23 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from rnnkit import sharding
 from rnnkit.backends.pallas.tiling import LONGEST_GRID
 from rnnkit.backends.problem import Refusal
 
 
 def call_kernel(kernel: Callable[..., Any], *arrays: Array) -> Any:
     """`kernel(*arrays)`. It refuses platforms other than CUDA, unless Pallas's interpreter is switched on."""
-    jitted = jax.jit(kernel)
+    jitted, guarded = jax.jit(kernel), _guard_p.bind(*arrays, needs_cuda=False, lanes=1)
     # Pallas offers no way to read that switch, but an interpreted kernel has the effects of its callbacks.
-    interpreted = any("IOEffect" in type(effect).__name__ for effect in jitted.trace(*arrays).jaxpr.effects)
-    return jitted(*_guard_p.bind(*arrays, interpreted=interpreted, lanes=1))
+    if not any("IOEffect" in type(effect).__name__ for effect in jitted.trace(*guarded).jaxpr.effects):
+        guarded = _guard_p.bind(*guarded, needs_cuda=True, lanes=1)
+    return sharding.vary_over(jitted(*guarded), sharding.varying_axes(arrays))
+
+
+def _result_types(*types: Any, **_: Any) -> list[Any]:
+    # Inside a kernel, JAX would track the `shard_map` axes of what is loaded but not of what is computed.
+    return [given.update(manual_axis_type=jax.sharding.ManualAxisType()) for given in types]
 
 
 def _evaluate(*arrays: Array, **params: Any) -> Sequence[Array]:
@@ -26,8 +33,8 @@ def _evaluate(*arrays: Array, **params: Any) -> Sequence[Array]:
         return jax.jit(functools.partial(_guard_p.bind, **params))(*arrays)
 
 
-def _lower_elsewhere(context: Any, *values: Any, interpreted: bool, **_: Any) -> Sequence[Any]:
-    if not interpreted:
+def _lower_elsewhere(context: Any, *values: Any, needs_cuda: bool, **_: Any) -> Sequence[Any]:
+    if needs_cuda:
         platforms = " and ".join(context.module_context.platforms)
         raise Refusal("pallas", f"it needs an NVIDIA Hopper GPU, and the program is compiled for {platforms}")
     return values
@@ -50,7 +57,7 @@ def _batch(axis: Any, arrays: Sequence[Array], dims: Sequence[Any], *, lanes: in
 _guard_p = Primitive("rnnkit_kernel_guard")
 _guard_p.multiple_results = True
 _guard_p.def_impl(_evaluate)
-_guard_p.def_abstract_eval(lambda *types, **_: types)
+_guard_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_guard_p, lambda _, *values, **__: values, platform="cuda")
 mlir.register_lowering(_guard_p, _lower_elsewhere)
 ad.primitive_jvps[_guard_p] = _differentiate
