@@ -18,15 +18,35 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 HALVES = "bfloat16", "float16"
 
-CHECKS = [
+CELLS, KERNEL_TYPES = ("lstm", "gru"), ("tf32", *HALVES)
+# An implementation, a cell, a type, and for the kernels a width and a tuning.
+CHECKS: list[tuple[str, ...]] = [
     *(("cudnn", "lstm", dtype) for dtype in ("float32", "tf32")),
-    *(("xla", cell, dtype) for cell in ("lstm", "gru") for dtype in ("float32", "tf32", *HALVES)),
+    *(("xla", cell, dtype) for cell in CELLS for dtype in ("float32", "tf32", *HALVES)),
     *(("xla", cell, dtype) for cell in ("gru_before", "tanh") for dtype in ("float32", "bfloat16")),
     *(("reference", "lstm", dtype) for dtype in ("float32", *HALVES)),
+    # One block, a padded cluster and the largest; then every other size of cluster; then each tuning.
+    *(
+        ("pallas", cell, dtype, width)
+        for width in ("64", "200", "512")
+        for cell in CELLS
+        for dtype in KERNEL_TYPES
+    ),
+    *(("pallas", "lstm", "tf32", width) for width in ("128", "192", "320", "384", "448")),
+    *(
+        ("pallas", "lstm", "tf32", "256", tuning)
+        for tuning in ("wide_rows", "fill_registers", "approximate_tanh")
+    ),
 ]
-RACES = [(cell, dtype) for dtype in ("float32", *HALVES) for cell in ("LSTM", "GRU")]
-# PyTorch's cuDNN layers are persistent at the first width, and launch kernels at every step at the second.
-SHAPES, TOY_SHAPES = ["256,32,128,128", "256,32,512,512"], ["9,2,4,8"]
+SHAPES = {
+    "kernels": [f"256,64,{width},{width}" for width in (64, 128, 192, 256, 384, 512)],
+    # cuDNN is persistent at the first width, and launches kernels at every step at the second.
+    "race": ["256,32,128,128", "256,32,512,512"],
+    # The second has more clusters than the GPU can run at once.
+    "tunings": ["256,64,256,256", "256,256,256,256"],
+}
+TOY_SHAPES = ["9,2,4,8"]
+RACES = [(kind, cell, dtype) for kind in SHAPES for dtype in ("float32", *HALVES) for cell in ("LSTM", "GRU")]
 
 
 class Session:
@@ -53,7 +73,7 @@ class Session:
         return done.stdout.decode(), error if done.returncode else None
 
     def record(self, result: dict[str, Any]) -> None:
-        missing = "refused" in result or "torch" in result.get("absent", ())
+        missing = "refused" in result or not {"torch", "pallas"}.isdisjoint(result.get("absent", ()))
         self.problems += bool(result.get("errors") or (self._strict and missing))
         line = json.dumps(result)
         print(line, flush=True)
@@ -61,19 +81,19 @@ class Session:
             print(line, file=file)
 
 
-def check(session: Session, case: tuple[str, str, str], width: int) -> dict[str, Any]:
+def check(session: Session, case: tuple[str, ...], width: int) -> dict[str, Any]:
     result, outputs = {"check": " ".join(case)}, []
+    arguments = case if len(case) > 3 else (*case, str(width))
     for _ in range(2):
-        output, error = session.run(str(ROOT / "tests" / "check_device.py"), *case, str(width))
+        output, error = session.run(str(ROOT / "tests" / "check_device.py"), *arguments)
         if error:
             return {**result, "errors": error}
         outputs.append(json.loads(output.splitlines()[-1]))
         if "refused" in outputs[0]:
             return result | outputs[0]
-    return {
-        **result,
-        **({"passed": True} if outputs[0] == outputs[1] else {"errors": "two processes disagree"}),
-    }
+    if outputs[0].pop("digest") != outputs[1]["digest"]:
+        return {**result, "errors": "two processes disagree"}
+    return {**result, "passed": True, **outputs[0]}
 
 
 def main() -> int:
@@ -89,7 +109,7 @@ def main() -> int:
     )
     options = parser.parse_args()
     checks = [case for case in CHECKS if options.only in " ".join(("check", *case))]
-    races = [case for case in RACES if options.only in " ".join(("race", *case))]
+    races = [case for case in RACES if options.only in " ".join(case)]
     if not checks and not races:
         parser.error(f"no case has {options.only!r} in its name; names are like 'check xla gru float16'")
     options.out.parent.mkdir(parents=True, exist_ok=True)
@@ -105,13 +125,15 @@ def main() -> int:
         futures = [pool.submit(check, session, case, 8 if toy else 64) for case in checks]
         for future in concurrent.futures.as_completed(futures):
             session.record(future.result())
-    for case in races:
-        output, error = session.run("-m", "benchmarks.paths", *case, *(TOY_SHAPES if toy else SHAPES))
+    for kind, *case in races:
+        output, error = session.run(
+            "-m", "benchmarks.paths", kind, *case, *(TOY_SHAPES if toy else SHAPES[kind])
+        )
         results = [
             json.loads(line) for line in output.splitlines() if line.startswith("{") and line.endswith("}")
         ]
         for result in results + [{"errors": error}] * bool(error):
-            session.record({"race": " ".join(case), **result})
+            session.record({kind: " ".join(case), **result})
     print(f"{session.problems} results with errors{', at toy sizes because there is no GPU' * toy}")
     return int(session.problems > 0)
 

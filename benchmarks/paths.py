@@ -1,9 +1,11 @@
 """Races every path and compiler option against Flax and PyTorch, for `python -m benchmarks.hardware`.
 
-Usage: python -m benchmarks.paths CELL DTYPE T,B,IN,H... It prints one line of JSON for each shape and pass.
+Usage: python -m benchmarks.paths race|kernels|tunings CELL DTYPE T,B,IN,H...
+It prints one line of JSON for each shape and pass.
 """
 
 import concurrent.futures
+import dataclasses
 import functools
 import json
 import statistics
@@ -12,39 +14,116 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import rnnkit
 from benchmarks import timing
 from benchmarks.contestants import LAYERS, Shape, with_flax, with_rnnkit, with_torch
-from rnnkit.backends import Refusal
+from rnnkit.backends import BACKENDS, Refusal, machine, pallas
 
 ROUNDS = 5
 
 
-def builders(cell: str, dtype: str, shape: Shape, train: bool) -> dict[str, Callable[[], Any]]:
-    def ours(implementation: str, **options: bool) -> Callable[[], Any]:
-        rnn = LAYERS[cell](shape.width, dtype=dtype, implementation=implementation)
-        return functools.partial(with_rnnkit, rnn, shape, train, rnnkit.compiler_options(**options))
+Builders = dict[str, Callable[[], Any]]
 
+
+def ours(
+    cell: str,
+    dtype: str,
+    shape: Shape,
+    train: bool,
+    implementation: str,
+    *,
+    tuning: dict[str, bool] | None = None,
+    lengths: np.ndarray | None = None,
+    **options: bool,
+) -> Callable[[], Any]:
+    def build() -> Any:
+        rnn = LAYERS[cell](shape.width, dtype=dtype, implementation=implementation)
+        # The kernels would be refused only once they had been traced.
+        if BACKENDS[implementation].platform not in (None, machine.current().platform):
+            return None
+        with pallas.tuned(**(tuning or {})):
+            return with_rnnkit(rnn, shape, train, rnnkit.compiler_options(**options), seq_lengths=lengths)
+
+    return build
+
+
+def with_packed_torch(cell: str, dtype: str, shape: Shape, lengths: np.ndarray) -> Callable[[], Any] | None:
+    """Training on input that is already packed, which favours PyTorch. None as for `with_torch`."""
+    if with_torch(cell, shape, True, dtype) is None:
+        return None
+    import torch
+
+    on_gpu = machine.current().platform == "cuda"
+    where: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu", "dtype": getattr(torch, dtype)}
+    module = getattr(torch.nn, cell)(shape.inputs, shape.width, **where)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(
+        torch.tensor(shape.data(), **where), lengths.tolist(), batch_first=True
+    )
+    arguments = [packed.data.requires_grad_(), *module.parameters()]
+
+    def run() -> None:
+        torch.autograd.grad(module(packed)[0].data.float().square().sum(), arguments)
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    return run
+
+
+def race(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
+    """The general paths and the compiler's options. A bad launch of the kernels would end this race."""
+
+    def builders(train: bool) -> Builders:
+        path = functools.partial(ours, cell, dtype, shape, train)
+        return {
+            "xla": path("xla"),
+            "xla, capture_loops": path("xla", capture_loops=True),
+            "xla, cudnn_matmuls": path("xla", cudnn_matmuls=True),
+            "cudnn": path("cudnn"),
+            "flax": functools.partial(with_flax, cell, shape, train, 1, dtype),
+            "flax, unroll 8": functools.partial(with_flax, cell, shape, train, 8, dtype),
+            "torch": functools.partial(with_torch, cell, shape, train, dtype),
+        }
+
+    return {"training": builders(True), "forward": builders(False)}
+
+
+def kernels(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
+    """The kernels against PyTorch and the default path. Ragged rows have from a fifth of the steps to all."""
+    path = functools.partial(ours, cell, dtype, shape, True)
+    lengths = np.linspace(shape.steps, max(1, shape.steps // 5), shape.batch).astype(np.int32)
     return {
-        "xla": ours("xla"),
-        "xla, capture_loops": ours("xla", capture_loops=True),
-        "xla, cudnn_matmuls": ours("xla", cudnn_matmuls=True),
-        "cudnn": ours("cudnn"),
-        "flax": functools.partial(with_flax, cell, shape, train, 1, dtype),
-        "flax, unroll 8": functools.partial(with_flax, cell, shape, train, 8, dtype),
-        "torch": functools.partial(with_torch, cell, shape, train, dtype),
+        "training": {
+            **{name: path(name) for name in ("pallas", "xla")},
+            "torch": functools.partial(with_torch, cell, shape, True, dtype),
+        },
+        "ragged training": {
+            **{name: path(name, lengths=lengths) for name in ("pallas", "xla")},
+            "torch": functools.partial(with_packed_torch, cell, dtype, shape, lengths),
+        },
     }
 
 
-def main(caught: list[warnings.WarningMessage], cell: str, dtype: str, *sizes: str) -> None:
-    cases = [(Shape(*map(int, text.split(","))), train) for text in sizes for train in (True, False)]
+def tunings(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
+    """The kernels as they are by default, and with each choice forced."""
+    path = functools.partial(ours, cell, dtype, shape, True, "pallas")
+    choices = [{"wide_rows": False}, *({field.name: True} for field in dataclasses.fields(pallas.Tuning))]
+    return {
+        "training": {"pallas": path(), **{f"pallas, {choice}": path(tuning=choice) for choice in choices}}
+    }
+
+
+KINDS = {kind.__name__: kind for kind in (race, kernels, tunings)}
+
+
+def main(caught: list[warnings.WarningMessage], kind: str, cell: str, dtype: str, *sizes: str) -> None:
+    shapes = [Shape(*map(int, text.split(","))) for text in sizes]
+    cases = [(shape, *work) for shape in shapes for work in KINDS[kind](cell, dtype, shape).items()]
     # Compiling takes longer than racing, and runs in parallel. All of it ends before any race.
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        built = [
-            {name: pool.submit(build) for name, build in builders(cell, dtype, *case).items()}
-            for case in cases
-        ]
-    for (shape, train), futures in zip(cases, built, strict=True):
+        built = [{name: pool.submit(build) for name, build in builders.items()} for *_, builders in cases]
+    for (shape, work, _), futures in zip(cases, built, strict=True):
         contestants, errors = {}, {}
         for name, future in futures.items():
             try:
@@ -56,13 +135,15 @@ def main(caught: list[warnings.WarningMessage], cell: str, dtype: str, *sizes: s
             except Exception as error:  # One path's failure must not lose the others' results.
                 errors[name] = repr(error)[:300]
         times = timing.race(contestants, ROUNDS) if contestants else {}
-        fused = contestants.get("xla, cudnn_matmuls")
+        baseline, fused = next(iter(futures)), contestants.get("xla, cudnn_matmuls")
         result = {
             "shape": str(shape),
-            "pass": "training" if train else "forward",
+            "pass": work,
             "ms": {name: round(1e3 * statistics.median(samples), 3) for name, samples in times.items()},
-            "time over xla's": {
-                name: round(timing.ratio(times[name], times["xla"]), 2) for name in times if "xla" in times
+            f"time over {baseline}'s": {
+                name: round(timing.ratio(times[name], times[baseline]), 2)
+                for name in times
+                if baseline in times
             },
             "cudnn fusions": fused.text().count("__cudnn$fusion") if fused else None,
             "absent": [name for name in futures if name not in contestants and name not in errors],

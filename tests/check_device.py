@@ -1,8 +1,9 @@
 """Checks one path on the device that JAX finds, for `python -m benchmarks.hardware`. It needs no pytest.
 
-Usage: check_device.py IMPLEMENTATION CELL DTYPE WIDTH. It prints one line of JSON, or fails.
+Usage: check_device.py IMPLEMENTATION CELL DTYPE WIDTH [TUNING]. It prints one line of JSON, or fails.
 """
 
+import dataclasses
 import hashlib
 import json
 import sys
@@ -10,18 +11,48 @@ import sys
 import jax
 import numpy as np
 from conformance import check_sums_are_wide, compare
-from helpers import LAYERS, normal
+from helpers import LAYERS, assert_close, normal, random_params, score
 
 import rnnkit
-from rnnkit.backends import Refusal
+from rnnkit.backends import Refusal, pallas
 
 REPEATS = 100
+LONG_RUN = 150, 701
 # Of each array's largest value. "tf32" is float32 at a GPU's default precision.
 TOLERANCES = {"float32": 1e-5, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 6e-2}
 
 
 def digest(tree):
     return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))).hexdigest()
+
+
+def check_long_run(rnn, tolerance):
+    """A race between blocks needs many steps to show, and a busy GPU.
+
+    The oracle would take too long, so the reference path stands in. Returns the outputs' largest error.
+    """
+    batch, steps = LONG_RUN
+    args = random_params(rnn, 16), normal(0, batch, steps, 16)
+    lengths = np.linspace(0, steps, batch).astype(np.int32)
+
+    def with_gradients(layer):
+        def loss(params, xs):
+            result = layer.apply(params, xs, seq_lengths=lengths, deterministic=True)
+            return score(result), result[1]
+
+        options = rnnkit.compiler_options(deterministic=True)
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True), compiler_options=options)
+
+    ours = with_gradients(rnn)
+    result = ours(*args)
+    exact = dataclasses.replace(rnn, implementation="reference", dtype=None, precision="highest")
+    expected = with_gradients(exact)(*args)
+    assert_close(result, expected, tolerance)
+    for _ in range(10):
+        assert jax.tree.all(jax.tree.map(jax.numpy.array_equal, ours(*args), result)), (
+            "a long run did not repeat"
+        )
+    return float(abs(result[1].astype(np.float32) - expected[1]).max())
 
 
 def check(implementation, cell, dtype, width):
@@ -51,6 +82,9 @@ def check(implementation, cell, dtype, width):
     )
     digests = {digest(again()) for _ in range(REPEATS)}
     assert len(digests) == 1, f"{REPEATS} repeats gave {len(digests)} different results"
+    if implementation == "pallas":
+        error = check_long_run(dataclasses.replace(rnn, bidirectional=False), TOLERANCES[dtype])
+        return {"digest": digests.pop(), "error of a long run": error}
     if "dtype" in numbers:
         check_sums_are_wide(dtype, implementation)
     return {"digest": digests.pop()}
@@ -58,6 +92,7 @@ def check(implementation, cell, dtype, width):
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(check(*sys.argv[1:])))
+        with pallas.tuned(**dict.fromkeys(sys.argv[5:], True)):
+            print(json.dumps(check(*sys.argv[1:5])))
     except Refusal as refusal:
         print(json.dumps({"refused": refusal.args[1]}))

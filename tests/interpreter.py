@@ -1,7 +1,8 @@
 """Runs the kernels in Pallas's interpreter, which has no remote shared memory. `Remote` alone is swapped.
 
-The stand-in keeps the hardware's rules for a barrier: a phase ends when it has had its one arrival and exactly
-the bytes announced, and a wait sees only a parity. Each block is a thread, so they do run ahead of each other.
+The stand-in keeps the hardware's rules for a barrier: a phase ends when it has had its one arrival and
+exactly the bytes announced, and a wait sees only a parity. Each block is a thread, so they do run ahead of
+each other.
 """
 
 import collections

@@ -36,3 +36,12 @@ def test_the_hardware_command_checks_and_races_at_toy_sizes(tmp_path):
 def test_the_hardware_command_reports_a_case_that_overruns(tmp_path):
     status, results = hardware(tmp_path, "--only", "xla gru bfloat16", "--case-seconds", "0.1")
     assert (status, results) == (1, [{"check": "xla gru bfloat16", "errors": "stopped after 0 seconds"}])
+
+
+def test_the_hardware_command_says_that_the_kernels_cannot_run_on_a_cpu(tmp_path):
+    status, (result,) = hardware(tmp_path, "--only", "check pallas gru bfloat16 64")
+    assert (status, result.keys()) == (0, {"check", "refused"})
+    status, (*_, dense, ragged) = hardware(tmp_path, "--only", "kernels GRU float32")
+    assert (status, dense["pass"], ragged["pass"]) == (0, "training", "ragged training")
+    assert ragged["ms"].keys() == dense["ms"].keys() >= {"xla"}
+    assert "pallas" in ragged["absent"]

@@ -75,5 +75,6 @@ def test_the_report_for_bugs(capsys):
         f"jax {jax.__version__}",
         "platform='cpu'",
         "LSTMCell, float32: default xla; usable xla, reference\n  not cudnn",
+        "  not pallas: ",
     ):
         assert fragment in report

@@ -180,7 +180,7 @@ def test_a_cluster_is_lowered_under_vmap_with_x64_and_strict_promotion(x64):
 @needs_kernels
 def test_a_checkpointed_layer_is_exported_for_cuda():
     gradient = jax.jit(jax.grad(jax.checkpoint(functools.partial(total, GRU(4)))))
-    assert kernels(jax.export.export(gradient, platforms=["cuda"])(XS).mlir_module()) == 3
+    assert kernels(jax.export.export(gradient, platforms=["cuda"])(XS).mlir_module()) == 2
 
 
 def test_importing_rnnkit_loads_no_pallas():

@@ -30,7 +30,7 @@ def _run(function, args):
 
 @pytest.fixture(scope="module")
 def interpret():
-    """Runs a function in a second process, which has a thread for every block and can be stopped if it hangs."""
+    """Runs a function in a second process, which has a thread for each block and can be stopped."""
     pools = []
 
     def run(function, *args):
@@ -162,7 +162,7 @@ def test_float32_state_and_weights_outside_the_range_of_float16(interpret):
 
 
 def long_memory():
-    """With a forget bias of 7 and nothing else, `c` decays by sigmoid(7) a step, which needs a float32 gate."""
+    """With only a forget bias of 7, `c` decays by sigmoid(7) a step, which needs a float32 gate."""
     rnn = rnnkit.LSTM(2, forget_bias=7, dtype="bfloat16", implementation="pallas")
     start = rnn.initialize_carry((), c=np.ones((1, 2), np.float32))
     params = rnn.init(KEY, 1)

@@ -21,7 +21,7 @@ class Backend(NamedTuple):
     never_default: str | None = None
     """Why it runs only when asked for by name."""
     platform: str | None = None
-    """The only platform that it can be compiled for. It is traced anywhere, and refuses others when lowered."""
+    """The only platform that it runs on. It is traced anywhere, and refuses others when it is lowered."""
 
 
 BACKENDS = {  # In order of preference.

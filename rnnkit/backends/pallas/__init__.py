@@ -1,4 +1,4 @@
-"""Persistent kernels for Hopper GPUs: one launch runs a whole sequence, with the recurrent weights on the chip.
+"""Persistent kernels for Hopper GPUs: one launch runs a whole sequence, with the weights on the chip.
 
 docs/kernels.md describes the design, and the job of each file.
 """
@@ -12,11 +12,11 @@ from rnnkit.backends import reference
 from rnnkit.backends.derivatives import with_backward_pass
 from rnnkit.backends.pallas import padding, tiling
 from rnnkit.backends.pallas.eligibility import refusal
-from rnnkit.backends.pallas.tiling import tuned
+from rnnkit.backends.pallas.tiling import Tuning, tuned
 from rnnkit.backends.problem import Operands, Recurrence, Refusal, Schedule
 from rnnkit.cells import State
 
-__all__ = ["refusal", "run", "tuned"]
+__all__ = ["Tuning", "refusal", "run", "tuned"]
 
 
 def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:

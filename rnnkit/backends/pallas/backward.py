@@ -1,7 +1,7 @@
-"""The backward kernel. Each block multiplies the cotangents of its own gates into a term of every unit's sum.
+"""The backward kernel. Each block multiplies its own gates' cotangents into a term of every unit's sum.
 
-Sending those terms moves half the bytes that sharing four gates' cotangents would, lets a term travel while the
-next is computed, and leaves each block free to choose its own scale.
+Sending those terms moves fewer bytes than sharing every gate's cotangents would, lets a term travel while
+the next is computed, and leaves each block free to choose its own scale.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rnnkit.backends.pallas import elementwise, remote, scaling
-from rnnkit.backends.pallas.block import LAYOUT, SWIZZLED, Block, Job, Matrix, launch, settle
+from rnnkit.backends.pallas.block import SWIZZLED, Block, Job, Matrix, launch, read, settle
 from rnnkit.backends.pallas.exchange import Exchange
 from rnnkit.backends.pallas.step import Constants, Needs
 from rnnkit.backends.pallas.tiling import SLOTS, UNITS
@@ -72,8 +72,7 @@ def _kernel(
 
     def fetch(step: Array) -> Any:
         time, entries = block.time(step), range(inputs.tape.shape[3])
-        refs = [block.tape_entry(inputs.tape, time, entry) for entry in entries]
-        tape = [plgpu.load(ref, layout=LAYOUT, optimized=False) for ref in refs]
+        tape = [read(block.tape_entry(inputs.tape, time, entry)) for entry in entries]
         return tape, block.fetch_schedule(inputs.schedule, time), block.fetch(inputs.d_hs, time)
 
     def publish(d_products: Any) -> Any:

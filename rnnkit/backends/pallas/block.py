@@ -84,7 +84,7 @@ class Block:
 
     def fetch(self, ref: Any, time: Array | None = None, part: int = 0) -> Array:
         """Starts to load a tile of a `Job.sequence`, or of a `Job.per_row`. `settle` waits for it."""
-        return plgpu.load(self._window(ref, time, part), layout=_ALONG_UNITS, optimized=False)
+        return read(self._window(ref, time, part), _ALONG_UNITS)
 
     def store(self, tile: Array, ref: Any, time: Array | None = None, part: int = 0) -> None:
         write(self._window(ref, time, part), plgpu.layout_cast(tile.astype(ref.dtype), _ALONG_UNITS))
@@ -99,7 +99,7 @@ class Block:
 
     def fetch_rows(self, ref: Any) -> Array:
         """Starts to load a number for each row."""
-        return plgpu.load(ref.at[self._rows], layout=LAYOUT.reduce(0), optimized=False)
+        return read(ref.at[self._rows], LAYOUT.reduce(0))
 
     def fetch_schedule(self, ref: Any, time: Array) -> Array | None:
         return None if ref is None else self.fetch_rows(ref.at[time])
@@ -113,14 +113,14 @@ class Block:
 
     def load_constants(self, refs: Constants) -> Constants:
         def load_vector(ref: Any) -> Array:
-            return self.spread(plgpu.load(ref.at[self.units()], layout=LAYOUT.reduce(1), optimized=False), 0)
+            return self.spread(read(ref.at[self.units()], LAYOUT.reduce(1)), 0)
 
         bias, vectors = jax.tree.map(load_vector, (refs.bias, refs.vectors))
         return Constants(bias, vectors, settle(jax.tree.map(self.fetch, refs.reset_to)))
 
     def accumulate(self, count: int, function: Callable[..., Any]) -> Any:
         """`function(*sums)`, with that many accumulators at zero."""
-        return pl.run_scoped(function, *[plgpu.ACC(self.shape, np.float32)] * count)
+        return pl.run_scoped(function, *[plgpu.ACC(self.shape, np.dtype(np.float32))] * count)
 
     def _window(self, ref: Any, time: Array | None, part: int) -> Any:
         index = [self._rows, self.units(part)]
@@ -134,6 +134,12 @@ def settle(tiles: Any) -> Any:
     return jax.tree.map(lambda tile: plgpu.layout_cast(tile, LAYOUT), tiles)
 
 
+def read(ref: Any, layout: Any = LAYOUT) -> Array:
+    """Starts a load. The thread waits only where the value is used."""
+    load: Any = plgpu.load  # Its signature differs in the JAX that mypy sees.
+    return load(ref, layout=layout, optimized=False)
+
+
 def write(ref: Any, tile: Array) -> None:
     """A store to global memory. Newer JAX refuses a plain one that fills only half of each 32-byte sector."""
     if store := getattr(plgpu, "store", None):
@@ -143,15 +149,15 @@ def write(ref: Any, tile: Array) -> None:
 
 
 def each_time(number: int) -> Array:
-    """Hides a constant. Else all that follows from it is computed before the loop, and fills the registers."""
+    """Hides a constant, or all that follows from it is computed before the loop and fills the registers."""
     return lax.optimization_barrier(jnp.int32(number))
 
 
 class Matrix:
-    """The recurrent weights between this block's gates and every block's units, on the chip for the whole pass."""
+    """The weights between this block's gates and every block's units, on the chip for the whole pass."""
 
     def __init__(self, block: Block, ref: Any, shared: Any, barrier: Any) -> None:
-        """`ref` has its summed axis last: `[gates * features, features]` forward, and its transpose backward."""
+        """`ref` has its summed axis last: forward it is the transpose of the recurrent kernel."""
         tiling, backward = block.tiling, block.job.backward
         pairs = [(distance, gate) for distance in range(tiling.blocks) for gate in range(tiling.gates)]
         self._shared, self._gates, self._in_registers = shared, tiling.gates, {}
@@ -161,7 +167,7 @@ class Matrix:
             if number < shared.shape[0]:
                 plgpu.copy_gmem_to_smem(source, shared.at[number], barrier)
             else:
-                self._in_registers[number] = plgpu.load(source, layout=LAYOUT, optimized=False)
+                self._in_registers[number] = read(source)
         plgpu.barrier_wait(barrier)
 
     def multiply(self, total: Any, distance: int, gate: int, operand: Any) -> None:
@@ -177,7 +183,7 @@ class Matrix:
 def launch(
     job: Job, body: Callable[..., None], matrix: Array, inputs: Any, outputs: Any, scratch: Any
 ) -> Any:
-    """Runs `body(block, matrix, inputs, outputs, *scratch)` on every block, with references for the arrays."""
+    """Runs `body(block, matrix, inputs, outputs, *scratch)` on every block, with references for arrays."""
     tiling = job.tiling
     arrays, input_tree = jax.tree.flatten(inputs)
     types, output_tree = jax.tree.flatten(outputs)
@@ -188,7 +194,13 @@ def launch(
         shared, barrier, *others = refs[len(arrays) + len(types) :]
         block = Block(job)
         resident = Matrix(block, matrix_ref, shared, barrier)
-        body(block, resident, input_tree.unflatten(input_refs), output_tree.unflatten(output_refs), *others)
+        body(
+            block,
+            resident,
+            jax.tree.unflatten(input_tree, input_refs),
+            jax.tree.unflatten(output_tree, output_refs),
+            *others,
+        )
 
     clustered = tiling.blocks > 1
     call = plgpu.kernel(
@@ -212,4 +224,4 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    return output_tree.unflatten(guard.call_kernel(call, matrix, *arrays))
+    return jax.tree.unflatten(output_tree, guard.call_kernel(call, matrix, *arrays))

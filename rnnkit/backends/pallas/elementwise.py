@@ -1,7 +1,7 @@
 """Runs a function of one unit of one row on whole tiles, in operations that Mosaic GPU can lower.
 
-The function is traced with floats of shape `[1]` and flags of shape `[]`, which is how the rest of rnnkit sees
-a cell of width 1 with no batch axis. So nothing in it needs to know how a kernel lays out its tiles.
+The function is traced with floats of shape `[1]` and flags of shape `[]`, which is how the rest of rnnkit
+sees a cell of width 1 with no batch axis. So nothing in it needs to know how a kernel lays out its tiles.
 """
 
 import math
@@ -15,7 +15,8 @@ from jax import Array, lax
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-NUMBER, FLAG = jax.ShapeDtypeStruct((1,), np.float32), jax.ShapeDtypeStruct((), np.bool_)
+NUMBER: Any = jax.ShapeDtypeStruct((1,), np.float32)
+FLAG = jax.ShapeDtypeStruct((), np.bool_)
 
 
 def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any, Any]:
@@ -25,13 +26,13 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Any, Any, Any]:
     jaxpr, read = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     return (
         jaxpr,
-        jax.tree.structure(args).unflatten(read),
-        jax.tree.structure(results).unflatten(jaxpr.outvars),
+        _shaped_like(args, read),
+        _shaped_like(results, jaxpr.outvars),
     )
 
 
 def on_tiles(function: Callable[..., Any], *args: Any, shape: tuple[int, int], approximate: bool) -> Any:
-    """`function(*args)` for every element of tiles of this shape. Leaves that it does not read may be types."""
+    """`function(*args)` for each element of tiles of this shape. Leaves that it ignores may be types."""
     rules: dict[str, Callable[..., Array]] = {
         "add_any": lax.add,
         **dict.fromkeys(("broadcast_in_dim", "reshape", "reshard"), lambda tile: tile),
@@ -43,7 +44,8 @@ def on_tiles(function: Callable[..., Any], *args: Any, shape: tuple[int, int], a
         values = dict(zip(jaxpr.invars, tiles, strict=True))
 
         def read(atom: Any) -> Array:
-            return jnp.full(shape, atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            is_number = isinstance(atom, Literal)
+            return jnp.full(shape, atom.val, atom.aval.dtype) if is_number else values[atom]
 
         for equation in jaxpr.eqns:
             name, operands = equation.primitive.name, [read(atom) for atom in equation.invars]
@@ -58,9 +60,11 @@ def on_tiles(function: Callable[..., Any], *args: Any, shape: tuple[int, int], a
 
     jaxpr, read, results = trace(function, *args)
     leaves = zip(jax.tree.leaves(args), jax.tree.leaves(read), strict=True)
-    return jax.tree.structure(results).unflatten(
-        evaluate(jaxpr, [leaf for leaf, is_read in leaves if is_read])
-    )
+    return _shaped_like(results, evaluate(jaxpr, [leaf for leaf, is_read in leaves if is_read]))
+
+
+def _shaped_like(tree: Any, leaves: Sequence[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _sigmoid(x: Array) -> Array:

@@ -26,10 +26,10 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     if options := [*cell_options, *problem.step_options]:
         return f"the kernels have no {' and no '.join(options)}"
     if cell.features > MOST_BLOCKS * UNITS:
-        return f"the weights fit on the chip up to {MOST_BLOCKS * UNITS} features, and this cell has {cell.features}"
+        return f"the chip holds weights for {MOST_BLOCKS * UNITS} features, and this cell has {cell.features}"
     if matmul.accumulator != np.float32 or matmul.operand.name not in ("float32", "bfloat16", "float16"):
         got = f"{matmul.operand} operands and {matmul.accumulator} state"
-        return f"the kernels take float32, bfloat16 or float16 operands and float32 state, and this call has {got}"
+        return f"it takes float32, bfloat16 or float16 with float32 state, and this call has {got}"
     precision = jax.default_matmul_precision.value if matmul.precision is None else matmul.precision
     if not _allows_tensor_cores(precision, matmul.operand):
         return f"the kernels multiply with at most TF32's ten bits, and have no precision {precision!r}"
@@ -38,7 +38,7 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     if jax.__version_info__ < OLDEST_JAX:
         return f"it needs JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is JAX {jax.__version__}"
     if machine.compute_capability not in (None, HOPPER):
-        return f"it needs a Hopper GPU, of compute capability {HOPPER}, and this one has {machine.compute_capability}"
+        return f"it needs Hopper's compute capability {HOPPER}, and this GPU has {machine.compute_capability}"
     return None
 
 

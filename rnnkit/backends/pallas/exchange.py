@@ -1,9 +1,9 @@
 """What the blocks of a cluster send each other at every step, and why nothing is overwritten too early.
 
-Step k uses slot k % 2. A block sends for step k only after all of its warps have received step k - 1 from every
-peer, and each peer sent that only after all of its warps were done with step k - 2. So the slot is free, its
-barrier is in the right phase, and no acknowledgement is needed. Callers keep their half of this by passing a
-barrier of the whole block, such as `commit_smem`, between `wait` and the next step's sending.
+Step k uses slot k % 2. A block sends for step k only after all of its warps have received step k - 1 from
+every peer, and each peer sent that only after all of its warps were done with step k - 2. So the slot is
+free, its barrier is in the right phase, and no acknowledgement is needed. Callers keep their half of this
+by passing a barrier of the whole block, such as `commit_smem`, between `wait` and the next step's sending.
 """
 
 import math
@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 from jax import Array, lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rnnkit.backends.pallas import remote
-from rnnkit.backends.pallas.block import LAYOUT, Block, each_time
+from rnnkit.backends.pallas.block import Block, each_time, read
 from rnnkit.backends.pallas.tiling import SLOTS
 
 
@@ -58,7 +57,7 @@ class Exchange:
     def total(self, step: Array, own_term: Array) -> Array:
         """After `wait`: the sum of all blocks' terms, always in the same order."""
         terms = (self._buffer.at[slot_of(step), distance - 1] for distance in self._distances)
-        return sum((plgpu.load(term, layout=LAYOUT, optimized=False) for term in terms), own_term)
+        return sum(map(read, terms), own_term)
 
     def close(self) -> None:
         """After the last `wait`. A block's memory must outlive the copies that read it."""

@@ -1,4 +1,4 @@
-"""The forward kernel. Each block multiplies all of `h` into its own gates, then shares its part of the new `h`."""
+"""The forward kernel. Each block multiplies all of `h` into its own gates, and shares its part of `h`."""
 
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def _kernel(
 
     def run_step(step: Array, carry: Any) -> Any:
         (state, now, fetched), time = carry, block.time(step)
-        # These loads, and the stores that end the step before, are issued while the peers' tiles are in flight.
+        # These loads, and the stores that end the step before, are issued while the peers' tiles travel.
         following, fetched_next = fetch(step + 1)
 
         def multiply(*totals: Any) -> Any:

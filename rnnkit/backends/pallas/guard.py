@@ -1,4 +1,4 @@
-"""The identity, in front of each kernel. It gives the reason where JAX would report a missing rule, or abort."""
+"""The identity, in front of each kernel. It gives the reason where JAX would lack a rule, or abort."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,6 +1,7 @@
 """The two passes of a padded layer: a kernel for what is sequential, and XLA's matmuls for what is not."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -64,8 +65,8 @@ class Passes:
 
     def _job(self, operands: Operands, schedule: Schedule, backward: bool) -> Job:
         steps, batch = operands.xs.shape[self.recurrence.time_axis], len(operands.state["h"])
-        fields = jax.tree.structure(schedule)
-        bits = fields.unflatten(1 << index for index in range(fields.num_leaves))
+        flags, fields = jax.tree.flatten(schedule)
+        bits = jax.tree.unflatten(fields, [1 << index for index in range(len(flags))])
         return Job(Step(self.recurrence), self.tiling, steps, batch, backward, bits)
 
     def _constants(self, operands: Operands) -> Constants:
@@ -83,7 +84,7 @@ class Passes:
 
 def _pack(schedule: Schedule, bits: Schedule) -> Array | None:
     parts = jax.tree.leaves(jax.tree.map(lambda flags, bit: flags.astype(np.int32) * bit, schedule, bits))
-    return sum(parts[1:], parts[0]) if parts else None
+    return functools.reduce(jnp.add, parts) if parts else None
 
 
 def _bound_on_h(operands: Operands) -> Array:

@@ -1,7 +1,8 @@
 """The hardware's writes into the shared memory of another block of the cluster, and the barriers they signal.
 
-Pallas's own `async_store_smem` arrives on the remote barrier, which costs a GPU-wide fence for each peer. Here
-a block tells its own barrier how many bytes to expect, and the writes count themselves off as they land.
+Pallas's own `async_store_smem` arrives on the remote barrier, which costs a GPU-wide fence for each peer.
+Here a block tells its own barrier how many bytes to expect, and the writes count themselves off as they
+land.
 
 The interpreter cannot run this file, so it holds no decisions. Those are in `exchange`.
 """

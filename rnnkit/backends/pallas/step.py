@@ -1,7 +1,7 @@
 """One time step and its derivative, both taken from the cell's own `update`.
 
-A kernel has to multiply between the parts of a step, so the step is cut at its one matmul: `rows` is what goes
-in, and `advance` takes the products. These functions are for `elementwise.on_tiles`.
+A kernel has to multiply between the parts of a step, so the step is cut at its one matmul: `rows` is what
+goes in, and `advance` takes the products. These functions are for `elementwise.on_tiles`.
 """
 
 import dataclasses

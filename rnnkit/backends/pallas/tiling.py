@@ -49,7 +49,7 @@ def tuned(**choices: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """A cluster of `blocks` runs `rows` sequences from start to end. Each block owns `UNITS` of every gate."""
+    """A cluster of `blocks` runs `rows` sequences from start to end. A block owns `UNITS` of every gate."""
 
     gates: int
     blocks: int
