@@ -5,18 +5,24 @@ It needs the `cross-compile` extra, so pytest collects it only by name:
     python run.py test --extras test,cross-compile tests/compile_for_h100.py
 """
 
+import functools
 import os
 import pathlib
 import re
 
 import jax
+import numpy as np
 import nvidia.cu13
+import ptx
 import pytest
-from helpers import KEY, LAYERS, parts, score
+from conformance import compare
+from helpers import KEY, LAYERS, normal, parts, score
 from jax.experimental import topologies
+from test_pallas_interpreted import TOLERANCES
 
 import rnnkit
 from rnnkit.backends import pallas
+from rnnkit.backends.pallas import guard
 
 # The figures of an H100 SXM, in the text form of XLA's GpuTargetConfigProto.
 H100 = """
@@ -126,10 +132,16 @@ def test_training_with_dropout_compiles_with_each_option(h100, option):
 
 
 @pytest.fixture
-def kernels(h100, tmp_path, monkeypatch):
-    """Compiles a layer, checks what the assembler says of each kernel, and returns the PTX of each."""
+def dumps(tmp_path, monkeypatch):
+    """The folder that gets each kernel's PTX, and the assembler's report on it."""
     for name, value in {"TO": str(tmp_path), "PTX": "1", "PTXAS": "1"}.items():
         monkeypatch.setenv(f"MOSAIC_GPU_DUMP_{name}", value)
+    return tmp_path
+
+
+@pytest.fixture
+def kernels(h100, dumps):
+    """Compiles a layer, checks what the assembler says of each kernel, and returns the PTX of each."""
 
     def compile_kernels(cell, width, dtype, *, train=True, dense=False, **tuning):
         rnn = LAYERS[cell](width, dtype=dtype, implementation="pallas")
@@ -150,7 +162,7 @@ def kernels(h100, tmp_path, monkeypatch):
         with pallas.tuned(**tuning):
             # The state's gradient needs the same kernels as any other, and none of XLA's matmuls after them.
             compile_for(h100, jax.grad(loss, 2) if train else loss, args)
-        reports = sorted(tmp_path.glob("*.ptxas"))
+        reports = sorted(dumps.glob("*.ptxas"))
         assert len(reports) == 1 + train
         for report in map(pathlib.Path.read_text, reports):
             assert "sm_90a" in report
@@ -166,12 +178,12 @@ def kernels(h100, tmp_path, monkeypatch):
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_both_kernels_fit_in_registers_with_masks_and_resets(kernels, cell, dtype, width):
     operand = "bf16" if dtype == "bfloat16" else "f16"
-    for ptx in kernels(cell, width, dtype):
-        assert set(re.findall(r"wgmma\.mma_async\S*?\.(f32\.\w+\.\w+)", ptx)) == {f"f32.{operand}.{operand}"}
-        assert not re.search(r"\b(atom|red)\.", ptx), "the order of a sum must be fixed"
+    for code in kernels(cell, width, dtype):
+        assert set(re.findall(r"wgmma\.mma_async\S*?\.(f32\.\w+\.\w+)", code)) == {f"f32.{operand}.{operand}"}
+        assert not re.search(r"\b(atom|red)\.", code), "the order of a sum must be fixed"
         # Each of these costs a fence across the whole GPU.
-        assert not re.search(r"membar|fence\.(sc|acq_rel)|mbarrier\.arrive\S*\.cluster", ptx)
-        assert "tanh.approx" not in ptx
+        assert not re.search(r"membar|fence\.(sc|acq_rel)|mbarrier\.arrive\S*\.cluster", code)
+        assert "tanh.approx" not in code
 
 
 @pytest.mark.parametrize(
@@ -187,6 +199,57 @@ def test_both_kernels_fit_in_registers_with_masks_and_resets(kernels, cell, dtyp
     ids=str,
 )
 def test_inference_dense_input_and_each_tuning_fit_in_registers(kernels, cell, width, dtype, options):
-    for ptx in kernels(cell, width, dtype, **options):
-        assert ("m64n16k16" in ptx) == ("wide_rows" in options)
-        assert ("tanh.approx" in ptx) == ("approximate_tanh" in options)
+    for code in kernels(cell, width, dtype, **options):
+        assert ("m64n16k16" in code) == ("wide_rows" in options)
+        assert ("tanh.approx" in code) == ("approximate_tanh" in options)
+
+
+def parameter_order(log):
+    """Which argument each of a kernel's pointers is. The compiler lists them in the order of their first use."""
+    launch = log.index("gpu.launch_func")
+    host = log[log.rindex("func.func @", 0, launch) : launch]
+    numbers = dict(re.findall(r"(%\d+) = llvm\.load .*\n(?s:.*?)from_kernel_arg_idx = (\d+)", host))
+    return [
+        int(numbers[name])
+        for name in re.findall(r"(%\d+) : !llvm\.ptr", log[launch : log.index("\n", launch)])
+    ]
+
+
+@pytest.mark.skipif(jax.__version__ != "0.11.2", reason="another compiler may use instructions that it lacks")
+@pytest.mark.parametrize(
+    ("cell", "width", "dtype", "tuning"),
+    [
+        ("gru", 150, "bfloat16", {"wide_rows": True}),
+        ("lstm", 128, "float32", {"fill_registers": True}),
+    ],
+    ids=str,
+)
+def test_the_compiled_ptx_matches_the_oracle_in_an_emulator(
+    h100, dumps, monkeypatch, cell, width, dtype, tuning
+):
+    def emulate(text, order, types, *inputs):
+        outputs = [np.full(given.shape, np.nan, given.dtype) for given in types]
+        arrays = [*map(np.ascontiguousarray, inputs), *outputs]
+        for cluster in range(2):
+            ptx.Cluster(text, [arrays[index] for index in order], arrays[0], cluster, seed=cluster).run()
+        return outputs
+
+    def call_kernel(kernel, *arrays):
+        compile_for(h100, kernel, arrays)
+        text, order = take("*.ptx"), parameter_order(take("*.mlir-passes.log"))
+        types = list(jax.eval_shape(kernel, *arrays))
+        return jax.pure_callback(functools.partial(emulate, text, order, types), types, *arrays)
+
+    def take(pattern):
+        (path,) = dumps.glob(pattern)
+        text = path.read_text()
+        path.unlink()
+        return text
+
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_MLIR_PASSES", "1")
+    monkeypatch.setattr(guard, "call_kernel", call_kernel)
+    rnn = LAYERS[cell](width, dtype=dtype, reverse=cell == "gru", implementation="pallas")
+    batch, steps = 18 if "wide_rows" in tuning else 10, 5  # Two clusters, and a third use of a slot.
+    mask, resets = normal(1, batch, steps) < 1, normal(2, batch, steps) > 1
+    with pallas.tuned(**tuning):
+        compare(cell, rnn, normal(0, batch, steps, 3), mask, resets, None, tolerance=TOLERANCES[dtype])
