@@ -205,7 +205,7 @@ def test_inference_dense_input_and_each_tuning_fit_in_registers(kernels, cell, w
 
 
 def parameter_order(log):
-    """Which argument each of a kernel's pointers is. The compiler lists them in the order of their first use."""
+    """Which argument each of a kernel's pointers is. The compiler lists them in order of first use."""
     launch = log.index("gpu.launch_func")
     host = log[log.rindex("func.func @", 0, launch) : launch]
     numbers = dict(re.findall(r"(%\d+) = llvm\.load .*\n(?s:.*?)from_kernel_arg_idx = (\d+)", host))

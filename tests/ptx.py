@@ -1,8 +1,8 @@
 """Runs the PTX of one cluster in NumPy, by the rules of NVIDIA's PTX manual. It shares no code with rnnkit.
 
 This reaches what Pallas's interpreter cannot: addresses, register layouts, barriers and remote writes. Warps
-run in a random order and asynchronous writes land late, so a missing barrier gives a wrong result or an error.
-It knows only the instructions that the kernels use. It is no GPU: caches and memory fences are not modelled.
+run in a random order and asynchronous writes land late, so a missing barrier shows. It knows only the
+instructions that the kernels use. It is no GPU: caches and memory fences are not modelled.
 """
 
 import dataclasses

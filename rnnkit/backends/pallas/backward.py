@@ -43,7 +43,9 @@ class Outputs(NamedTuple):
 def backward(job: Job, needs: Needs, matrix: Array, inputs: Inputs) -> Outputs:
     tiling = job.tiling
     d_gates = job.sequence(tiling.gates, job.step.recurrence.matmul.for_cotangents().operand)
-    d_state, d_constants = jax.tree.map(lambda _: job.per_row(), (inputs.d_state, inputs.constants))
+    d_state, d_constants = jax.tree.map(
+        lambda array: job.per_row(array.shape[-1] // tiling.features), (inputs.d_state, inputs.constants)
+    )
     outputs = Outputs(d_state, d_constants, d_gates, d_gates if needs.separate_products else None)
     scratch = [
         plgpu.SMEM((tiling.gates, tiling.rows, UNITS), job.operand, transforms=SWIZZLED),
@@ -137,7 +139,10 @@ def _kernel(
     tape, now, d_h = fetch(first)
     carry = settle(jax.tree.map(block.fetch, inputs.d_state)), zeros, tape, now, settle(d_h)
     d_state, d_constants, *_ = lax.fori_loop(first, end, run_step, carry)
-    jax.tree.map(block.store, (d_state, d_constants), (outputs.d_state, outputs.d_constants))
+    (d_bias, *d_others), (bias_ref, *other_refs) = d_constants, outputs.d_constants
+    jax.tree.map(block.store, (d_state, d_others), (outputs.d_state, other_refs))
+    for gate, tile in enumerate(d_bias or ()):
+        block.store(tile, bias_ref, part=gate)
     exchange.close()
 
 

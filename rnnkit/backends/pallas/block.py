@@ -52,8 +52,8 @@ class Job:
         axes = (self.batch, self.steps) if self.step.recurrence.time_axis else (self.steps, self.batch)
         return jax.ShapeDtypeStruct((*axes, parts * self.tiling.features), dtype)
 
-    def per_row(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.batch, self.tiling.features), np.float32)
+    def per_row(self, parts: int = 1) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.batch, parts * self.tiling.features), np.float32)
 
 
 class Block:
@@ -112,10 +112,12 @@ class Block:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, (axis,)), LAYOUT)
 
     def load_constants(self, refs: Constants) -> Constants:
-        def load_vector(ref: Any) -> Array:
-            return self.spread(read(ref.at[self.units()], LAYOUT.reduce(1)), 0)
+        def load_vector(ref: Any, part: int = 0) -> Array:
+            return self.spread(read(ref.at[self.units(part)], LAYOUT.reduce(1)), 0)
 
-        bias, vectors = jax.tree.map(load_vector, (refs.bias, refs.vectors))
+        gates = range(self.tiling.gates)
+        bias = None if refs.bias is None else tuple(load_vector(refs.bias, gate) for gate in gates)
+        vectors = jax.tree.map(load_vector, refs.vectors)
         return Constants(bias, vectors, settle(jax.tree.map(self.fetch, refs.reset_to)))
 
     def accumulate(self, count: int, function: Callable[..., Any]) -> Any:

@@ -67,9 +67,9 @@ def _shaped_like(tree: Any, leaves: Sequence[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _sigmoid(x: Array) -> Array:
+def _sigmoid(x: Array, slope: float = 1) -> Array:
     # A division would compile to a subroutine with branches. These two are one instruction each.
-    root = lax.rsqrt(1 + lax.exp2(x * -math.log2(math.e)))
+    root = lax.rsqrt(1 + lax.exp2(x * (-slope * math.log2(math.e))))
     return root * root
 
 
@@ -77,4 +77,4 @@ def _tanh(x: Array) -> Array:
     # Near 0 the difference would cancel, and three terms of the series are exact to float32.
     square = x * x
     series = x * (1 + square * (square * (2 / 15) - 1 / 3))
-    return lax.select(square < 1 / 64, series, 1 - 2 * _sigmoid(-2 * x))
+    return lax.select(square < 1 / 64, series, 1 - 2 * _sigmoid(x, -2))

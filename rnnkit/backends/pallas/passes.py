@@ -25,7 +25,7 @@ class Passes:
     tiling: Tiling
 
     def forward(self, operands: Operands, schedule: Schedule, taped: bool) -> tuple[tuple[State, Array], Any]:
-        job, constants = self._job(operands, schedule, backward=False), self._constants(operands)
+        job, constants = self._job(operands, schedule, backward=False), _constants(operands)
         matrix, weight_unit = self._matrix(job, operands)
         inputs = forward.Inputs(
             projected=self.recurrence.matmul(operands.xs, operands.kernel),
@@ -43,7 +43,7 @@ class Passes:
         self, operands: Operands, schedule: Schedule, kept: Any, d_outputs: tuple[State, Array]
     ) -> Operands:
         (tape, multiplied), (d_state, d_hs) = kept, d_outputs
-        job, constants = self._job(operands, schedule, backward=True), self._constants(operands)
+        job, constants = self._job(operands, schedule, backward=True), _constants(operands)
         matrix, weight_unit = self._matrix(job, operands)
         inputs = backward.Inputs(
             tape, d_hs, d_state, constants, _pack(schedule, job.schedule_bits), weight_unit
@@ -51,13 +51,14 @@ class Passes:
         d_state, d_constants, d_projected, d_products = backward.backward(
             job, step.needs(job.step, constants, schedule), matrix, inputs
         )
+        d_bias, d_vectors = jax.tree.map(lambda rows: rows.sum(0), (d_constants.bias, d_constants.vectors))
         matmul = self.recurrence.matmul.for_cotangents()
         xs, kernel = self.recurrence.matmul.round((operands.xs, operands.kernel))
         return Operands(
             kernel=matmul.outer(xs, d_projected),
-            bias=None if d_constants.bias is None else jnp.concatenate(d_constants.bias, axis=1).sum(0),
+            bias=d_bias,
             matrices={_MATRIX: matmul.outer(multiplied, d_projected if d_products is None else d_products)},
-            vectors={name: d_vector.sum(0) for name, d_vector in d_constants.vectors.items()},
+            vectors=d_vectors,
             state=d_state,
             reset_to=d_constants.reset_to,
             xs=matmul.transposed(d_projected, kernel),
@@ -69,10 +70,6 @@ class Passes:
         bits = jax.tree.unflatten(fields, [1 << index for index in range(len(flags))])
         return Job(Step(self.recurrence), self.tiling, steps, batch, backward, bits)
 
-    def _constants(self, operands: Operands) -> Constants:
-        bias = None if operands.bias is None else self.recurrence.split_gates(operands.bias)
-        return Constants(bias, operands.vectors, operands.reset_to)
-
     def _matrix(self, job: Job, operands: Operands) -> tuple[Array, Array | None]:
         """The recurrent kernel in 16 bits, and if it had to be scaled, what 1 stands for in it."""
         matrix = operands.matrices[_MATRIX]
@@ -80,6 +77,10 @@ class Passes:
             return self.recurrence.matmul.round(matrix), None
         scale, unit = scaling.factors(scaling.largest_finite(matrix))
         return (matrix * scale).astype(job.operand), unit[None]
+
+
+def _constants(operands: Operands) -> Constants:
+    return Constants(operands.bias, operands.vectors, operands.reset_to)
 
 
 def _pack(schedule: Schedule, bits: Schedule) -> Array | None:

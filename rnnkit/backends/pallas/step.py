@@ -21,7 +21,8 @@ from rnnkit.cells import Gates, State, Weights
 class Constants(NamedTuple):
     """What every step reads besides the matrix."""
 
-    bias: Gates | None
+    bias: Any
+    """None, or a tuple by gate. Outside the kernels, the gates are joined."""
     vectors: Weights
     reset_to: State | None
 
@@ -133,11 +134,9 @@ class Needs(NamedTuple):
 
 def needs(step: Step, constants: Constants, schedule: Schedule) -> Needs:
     """Only the structure of the arguments matters."""
-    cell = step.recurrence.cell
-    state, gates = (
-        dict.fromkeys(cell.state_features(), elementwise.NUMBER),
-        (elementwise.NUMBER,) * cell.gates,
-    )
+    state = dict.fromkeys(step.recurrence.cell.state_features(), elementwise.NUMBER)
+    gates = (elementwise.NUMBER,) * step.recurrence.cell.gates
+    constants = constants._replace(bias=None if constants.bias is None else gates)
     _, _, (_, noted) = elementwise.trace(step.advance, Record(state, gates, gates), constants, schedule)
     record = jax.tree.map(lambda _: elementwise.NUMBER, noted)
     _, (taped, *_), (d_record, _) = elementwise.trace(step.pull_advance, record, constants, schedule, state)
