@@ -145,6 +145,8 @@ def kernels(h100, dumps):
 
     def compile_kernels(cell, width, dtype, *, train=True, dense=False, **tuning):
         rnn = LAYERS[cell](width, dtype=dtype, implementation="pallas")
+        # A width that is padded to another would give the same kernel, which is compiled only once.
+        steps = STEPS + -width % 64
 
         def loss(params, xs, state, flags):
             carry = rnn.initialize_carry(32, **state)
@@ -154,9 +156,9 @@ def kernels(h100, dumps):
         args = jax.eval_shape(
             lambda: (
                 rnn.init(KEY, 16),
-                jax.numpy.zeros((32, STEPS, 16)),
+                jax.numpy.zeros((32, steps, 16)),
                 parts(rnn.initialize_carry(32)),
-                jax.numpy.zeros((32, STEPS), bool),
+                jax.numpy.zeros((32, steps), bool),
             )
         )
         with pallas.tuned(**tuning):

@@ -126,30 +126,16 @@ def test_a_launch_too_large_for_cuda_is_refused():
 
 
 @needs_kernels
-def test_a_higher_derivative_that_would_be_wrong_is_refused():
-    rnn = GRU(4)
-
-    def loss(params):
-        return score(jax.lax.scan(functools.partial(rnn.step, params), rnn.initialize_carry(5), XS))
-
-    def penalty(params):
-        return sum((leaf**2).sum() for leaf in jax.tree.leaves(jax.grad(loss)(params)))
-
-    with pytest.raises(Refusal, match="higher derivative"):
-        jax.eval_shape(jax.grad(penalty), random_params(rnn, 3))
-
-
-@needs_kernels
-@pytest.mark.parametrize(("cell", "entries"), [("lstm", 5), ("gru", 5)])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("time_major", [False, True])
-def test_training_is_two_kernels_with_no_loop_and_no_transposed_sequence(cell, entries, time_major):
+def test_training_is_two_kernels_with_no_loop_and_no_transposed_sequence(cell, time_major):
     rnn = LAYERS[cell](128, implementation="pallas")
     xs = normal(0, *((7, 8) if time_major else (8, 7)), 3)
     program = for_cuda(jax.grad(functools.partial(total, rnn, time_major=time_major)), xs)
     assert kernels(program) == 2
     assert "stablehlo.while" not in program
     assert not re.search(r"stablehlo\.transpose.*tensor<(7x8|8x7)x", program)
-    assert f"tensor<1x2x7x{entries}x64x8xf32>" in program  # The tape.
+    assert "tensor<1x2x7x5x64x8xf32>" in program  # The tape has five entries a step.
 
 
 @needs_kernels

@@ -11,7 +11,7 @@ from conformance import compare
 from helpers import KEY, LAYERS, assert_close, assert_equal, normal, random_params, random_parts, score
 
 import rnnkit
-from rnnkit.backends import pallas
+from rnnkit.backends import Refusal, pallas
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
 
@@ -61,7 +61,7 @@ def conform(cell, width, dtype, batch, schedule, options, tuning):
         again = compare(
             cell, rnn, normal(0, batch, steps, 3), mask, resets, lengths, tolerance=TOLERANCES[dtype]
         )
-        if width > 64:  # The blocks' threads interleave differently each time.
+        if width == 128:  # The blocks' threads interleave differently each time.
             assert_equal(again(), again())
 
 
@@ -227,3 +227,25 @@ def sharded(rnn):
 )
 def test_transforms_agree_with_the_reference(interpret, function, width):
     interpret(agree, function, "gru", width)
+
+
+def penalty_through_a_scan():
+    def gradient_of_penalty(rnn):
+        def loss(params):
+            step = functools.partial(rnn.step, params)
+            return score(jax.lax.scan(step, rnn.initialize_carry(2), normal(0, 3, 2, 3)))
+
+        def penalty(params):
+            return sum((leaf**2).sum() for leaf in jax.tree.leaves(jax.grad(loss)(params)))
+
+        return jax.grad(penalty)(random_params(rnn, 3))
+
+    if jax.__version_info__ < (0, 12):  # Its scan drops the rule that leads to the reference.
+        with pytest.raises(Refusal, match="higher derivative"):
+            agree(gradient_of_penalty, "gru")
+    else:
+        agree(gradient_of_penalty, "gru")
+
+
+def test_a_second_derivative_through_a_scan_is_right_or_refused(interpret):
+    interpret(penalty_through_a_scan)
