@@ -24,9 +24,8 @@ LAYOUT = plgpu.Layout.WGMMA
 SWIZZLED = plgpu.TilingTransform((8, UNITS)), plgpu.SwizzleTransform(128)
 """How `wgmma` wants 16-bit operands in shared memory."""
 
-_ALONG_UNITS = (
-    plgpu.Layout.WGMMA_TRANSPOSED
-)  # Each thread holds neighbouring units, as the layer's arrays do.
+_ALONG_UNITS = plgpu.Layout.WGMMA_TRANSPOSED
+"""Each thread holds neighbouring units, as the layer's arrays do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +104,7 @@ class Block:
         return None if ref is None else self.fetch_rows(ref.at[time])
 
     def flags(self, fetched: Any) -> Schedule:
-        return jax.tree.map(lambda bit: self.spread(fetched, 1) & bit != 0, self.job.schedule_bits)
+        return jax.tree.map(lambda bit: (self.spread(fetched, 1) & bit) != 0, self.job.schedule_bits)
 
     def spread(self, vector: Array, axis: int) -> Array:
         """The tile that has this vector along `axis`."""
@@ -223,6 +222,7 @@ def launch(
             # Mosaic would put two barriers around every store. The kernels place the few that they need.
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=1024,
+            # Layouts are given by hand, not inferred.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
