@@ -193,7 +193,8 @@ def test_both_kernels_fit_in_registers_with_masks_and_resets(kernels, cell, dtyp
     [
         ("lstm", 512, "bfloat16", {"train": False}),
         ("gru", 64, "float32", {"train": False, "dense": True}),
-        ("lstm", 448, "float32", {"dense": True}),
+        ("lstm", 448, "float32", {}),
+        ("lstm", 512, "float32", {"dense": True}),
         ("lstm", 320, "float32", {"wide_rows": True}),
         ("gru", 448, "bfloat16", {"wide_rows": True}),
         ("lstm", 256, "float16", {"fill_registers": True, "approximate_tanh": True}),

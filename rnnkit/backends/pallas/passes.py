@@ -45,6 +45,8 @@ class Passes:
         (tape, multiplied), (d_state, d_hs) = kept, d_outputs
         job, constants = self._job(operands, schedule, backward=True), _constants(operands)
         matrix, weight_unit = self._matrix(job, operands)
+        if not self.tiling.sums_bias():
+            constants = constants._replace(bias=None)
         inputs = backward.Inputs(
             tape, d_hs, d_state, constants, _pack(schedule, job.schedule_bits), weight_unit
         )
@@ -52,6 +54,8 @@ class Passes:
             job, step.needs(job.step, constants, schedule), matrix, inputs
         )
         d_bias, d_vectors = jax.tree.map(lambda rows: rows.sum(0), (d_constants.bias, d_constants.vectors))
+        if d_bias is None and operands.bias is not None:
+            d_bias = d_projected.sum((0, 1), dtype=np.float32)
         matmul = self.recurrence.matmul.for_cotangents()
         xs, kernel = self.recurrence.matmul.round((operands.xs, operands.kernel))
         return Operands(

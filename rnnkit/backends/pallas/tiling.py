@@ -19,6 +19,7 @@ SLOTS = 2
 _KIB = 1024
 _SHARED_BYTES = 224 * _KIB  # Of 227. The rest holds barriers and the scratch space of a reduction.
 _WEIGHT_TILE_BYTES = UNITS * UNITS * 2
+_CROWDING_TILES = 8  # They take half of a thread's 255 registers.
 _RESIDENT_BLOCKS = 120  # Of an H100's 132 multiprocessors, about this many can be filled with clusters.
 
 
@@ -76,6 +77,10 @@ class Tiling:
         """How many weight tiles stay in registers, at 16 registers a thread for each."""
         wanted = self.gates if self.tuning.fill_registers and self.rows == 8 and self.blocks > 1 else 0
         return max(wanted, self.overflow(backward))
+
+    def sums_bias(self) -> bool:
+        """Whether the backward kernel has registers left for the bias's gradient, which spares XLA a pass."""
+        return self.register_tiles(backward=True) < _CROWDING_TILES
 
 
 def choose(gates: int, features: int, batch: int) -> Tiling:
