@@ -18,7 +18,8 @@ import numpy as np
 
 import rnnkit
 from benchmarks import timing
-from benchmarks.contestants import LAYERS, Shape, with_flax, with_rnnkit, with_torch
+from benchmarks.contestants import LAYERS, Form, Shape, with_rnnkit
+from benchmarks.rivals import with_flax, with_torch
 from rnnkit.backends import BACKENDS, Refusal, machine, pallas
 
 ROUNDS = 5
@@ -49,28 +50,6 @@ def ours(
     return build
 
 
-def with_packed_torch(cell: str, dtype: str, shape: Shape, lengths: np.ndarray) -> Callable[[], Any] | None:
-    """Training on input that is already packed, which favours PyTorch. None as for `with_torch`."""
-    if with_torch(cell, shape, True, dtype) is None:
-        return None
-    import torch
-
-    on_gpu = machine.current().platform == "cuda"
-    where: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu", "dtype": getattr(torch, dtype)}
-    module = getattr(torch.nn, cell)(shape.inputs, shape.width, **where)
-    packed = torch.nn.utils.rnn.pack_padded_sequence(
-        torch.tensor(shape.data(), **where), lengths.tolist(), batch_first=True
-    )
-    arguments = [packed.data.requires_grad_(), *module.parameters()]
-
-    def run() -> None:
-        torch.autograd.grad(module(packed)[0].data.float().square().sum(), arguments)
-        if on_gpu:
-            torch.cuda.synchronize()
-
-    return run
-
-
 def race(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
     """The general paths and the compiler's options. A bad launch of the kernels would end this race."""
 
@@ -92,7 +71,7 @@ def race(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
 def kernels(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
     """The kernels against PyTorch and the default path. Ragged rows have from a fifth of the steps to all."""
     path = functools.partial(ours, cell, dtype, shape, True)
-    lengths = np.linspace(shape.steps, max(1, shape.steps // 5), shape.batch).astype(np.int32)
+    lengths = shape.lengths()
     return {
         "training": {
             **{name: path(name) for name in ("pallas", "xla")},
@@ -100,7 +79,7 @@ def kernels(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
         },
         "ragged training": {
             **{name: path(name, lengths=lengths) for name in ("pallas", "xla")},
-            "torch": functools.partial(with_packed_torch, cell, dtype, shape, lengths),
+            "torch": functools.partial(with_torch, cell, shape, True, dtype, Form(lengths=lengths)),
         },
     }
 
