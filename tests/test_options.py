@@ -11,6 +11,7 @@ from cells import SLSTMCell
 from helpers import KEY, LAYERS, assert_close, assert_equal, normal, parts, random_params, score
 
 import rnnkit
+from rnnkit.backends.xla import transposes
 
 ALL_LAYERS = LAYERS | {"slstm": lambda features, **options: rnnkit.RNN(SLSTMCell(features), **options)}
 RATES = "input_dropout_rate", "recurrent_dropout_rate", "weight_dropout_rate", "zoneout_rate"
@@ -69,6 +70,12 @@ def test_random_combinations_match_the_oracle(seed):
     rnn = ALL_LAYERS[cell](6, param_dtype=np.float64, implementation=implementation, **options)
     sizes = (8, 67) if seed % 8 == 7 else (3, 7)  # The larger is cut into uneven windows.
     compare(cell, rnn, seed, *sizes, deterministic=seed % 4 == 3, return_states=seed % 2 == 0)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_backward_pass_for_large_matrices_matches_the_oracle(monkeypatch):
+    monkeypatch.setattr(transposes, "_LARGE_BYTES", 0)
+    compare("lstm", rnnkit.LSTM(7, projection_features=2, param_dtype=np.float64), seed=1)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])

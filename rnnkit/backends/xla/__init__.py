@@ -1,8 +1,8 @@
 """The tuned scan: only the recurrent matmul and the gates run at every step.
 
 `forward` and `backward` hold the two passes, which work through time in windows.
-`tape` derives a backward step from the cell's update, `idle` skips padding, and `tuning` holds what depends
-on device and size.
+`tape` derives a backward step from the cell's update, `transposes` shapes its matmuls, `idle` skips
+padding, and `tuning` holds what depends on the device.
 """
 
 import functools

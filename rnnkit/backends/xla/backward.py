@@ -1,16 +1,16 @@
 """The backward pass: step back through a window, then form its weight and input gradients at once."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.xla import idle
-from rnnkit.backends.xla.tape import MatmulTerms, Tape, Transposes, retreat, unprepare
+from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat, unprepare
+from rnnkit.backends.xla.transposes import arrange
 from rnnkit.backends.xla.tuning import Tuning, cut
 from rnnkit.cells import State
 
@@ -28,12 +28,7 @@ def backward(
     backwards = not recurrence.reverse
     d_state, d_hs = d_outputs[0], d_outputs[1] if recurrence.outputs_state else {"h": d_outputs[1]}
     kernel, matrices = matmul.round(recurrence.matmul.round((operands.kernel, operands.matrices)))
-    if not tuning.arranges_weights or math.prod(d_state["h"].shape[:-1]) == 1:
-        transposes = Transposes(matmul.transposed, matrices)
-    else:
-        # With several rows, a transposed matrix is repacked at every step, so it is copied once. The barrier
-        # keeps XLA from folding that copy back into the matmul.
-        transposes = Transposes(matmul, lax.optimization_barrier({name: m.T for name, m in matrices.items()}))
+    transposes = arrange(matmul, tuning, matrices, d_state["h"])
     constants = spread_over_rows(operands.vectors, operands.state["h"]), operands.reset_to
 
     def step_back(t: Array | int, d_state: State) -> tuple[State, Any, MatmulTerms]:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from rnnkit.backends import normalization
 from rnnkit.backends.problem import Recurrence, Schedule
 from rnnkit.backends.reference import PlainOps
+from rnnkit.backends.xla.transposes import Transposes
 from rnnkit.cells import Gates, State, Weights
 from rnnkit.precision import Matmul
 
@@ -61,13 +62,6 @@ class MatmulTerms(NamedTuple):
         for use, rows in self.rows.items():
             totals[use[1]] += matmul.outer(h if rows is None else rows, self.d_products[use])
         return totals
-
-
-class Transposes(NamedTuple):
-    """`multiply(rows, matrices[name])` is `rows` times the transpose of the cell's matrix of that name."""
-
-    multiply: Callable[[Array, Array], Array]
-    matrices: Weights
 
 
 class Recorder:
