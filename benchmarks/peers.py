@@ -1,17 +1,28 @@
 """rnnkit against Flax, Keras, PyTorch and onnxruntime, and against itself through each interface."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import rnnkit.linen
 from benchmarks import rivals, timing
-from benchmarks.contestants import KEY, LAYERS, Compiled, Form, Shape, compile_work, with_rnnkit
+from benchmarks.contestants import (
+    KEY,
+    LAYERS,
+    Compiled,
+    Form,
+    Shape,
+    compile_work,
+    random_weights,
+    with_rnnkit,
+)
 from benchmarks.report import Measurement
 
 FLAX_UNROLLS = 1, 4
@@ -103,14 +114,20 @@ def _with_nnx(rnn: rnnkit.RNN, params: Any, shape: Shape) -> Compiled | None:
 
 
 def _one_step(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
-    rnn, theirs, x = LAYERS[cell](shape.width), rivals.FLAX_CELLS[cell](shape.width), shape.data()[:1, 0]
-    carry = theirs.initialize_carry(KEY, x.shape)
-    contestants: Contestants = {
-        "ours": Compiled(rnn.step, rnn.init(KEY, shape.inputs), rnn.initialize_carry(1), x),
-        "flax": Compiled(theirs.apply, jax.jit(theirs.init)(KEY, carry, x), carry, x),
-    }
-    times, case = _time(contestants, 2 * rounds), f"{cell} 1, 1, {shape.inputs}, {shape.width}"
-    ratio = timing.ratio(times["flax"], times["ours"])
+    rnn, x = LAYERS[cell](shape.width), shape.data()[:1, 0]
+    contestants: Contestants = {}
+    # OptimizedLSTMCell joins its kernels at every call, so for one step the plain cell may be faster.
+    for make_cell in [rivals.FLAX_CELLS[cell], *[nn.LSTMCell] * (cell == "LSTM")]:
+        theirs = make_cell(shape.width)
+        carry = theirs.initialize_carry(KEY, x.shape)
+        weights = random_weights(functools.partial(theirs.init, KEY, carry, x))
+        contestants[make_cell.__name__] = Compiled(theirs.apply, weights, carry, x)
+    ours = Compiled(rnn.step, random_weights(lambda: rnn.init(KEY, shape.inputs)), rnn.initialize_carry(1), x)
+    times, case = (
+        _time(contestants | {"ours": ours}, 2 * rounds),
+        f"{cell} 1, 1, {shape.inputs}, {shape.width}",
+    )
+    ratio = min(timing.ratio(times[name], times["ours"]) for name in contestants)
     yield Measurement(
         "One jitted `step` at B=1", "Flax's cell", case, ratio, statistics.median(times["ours"])
     )
