@@ -157,8 +157,9 @@ def test_a_damaged_checkpoint_is_named_and_kept(home, unbroken, tmp_path, lost):
     shutil.copytree(unbroken[0], tmp_path, dirs_exist_ok=True)
     (tmp_path / "step_12" / lost).write_bytes(b"")
     before = contents(tmp_path)
-    error = error_of(run_example, "char_lm", *arguments(home, tmp_path))
-    assert f"cannot resume from {tmp_path / 'step_12'}" in error
+    # In a process of its own, because reads that outlive a failed restore raise later, in another test.
+    with start(arguments(home, tmp_path), **cache(home)) as process:
+        assert f"error: cannot resume from {tmp_path / 'step_12'}" in finish(process, status=1)
     assert contents(tmp_path) == before
 
 
