@@ -64,12 +64,11 @@ def backward(
     d_h = windows.read(d_hs["h"], 0, time_axis)
     carry = d_weights, windows.allocate_like(xs, xs.shape[time_axis], d_h, time_axis), d_state, d_constants
     *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
+    body = idle.skipping(recurrence, tuning, schedule, run_window)
     for run in cut(recurrence, tuning, xs, backwards):
         # Carried from window to window, the buffers are allocated once and never cleared.
         terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
-        carry = run.loop(idle.skipping(recurrence, tuning, schedule, run_window), (*carry, terms), backwards)[
-            :-1
-        ]
+        carry = run.loop(body, (*carry, terms), backwards)[:-1]
     (d_kernel, d_bias, d_matrices, d_vectors), d_xs, d_state, (d_spread, d_reset_to) = carry
     d_vectors = _add(d_vectors, jax.tree.map(_sum_rows, d_spread))
     return Operands(d_kernel, d_bias, d_matrices, d_vectors, d_state, d_reset_to, d_xs)
