@@ -18,9 +18,9 @@ import rnnkit
 
 BATCH = {
     "xs": normal(0, 4, 6, 4),
-    "seq_lengths": np.array([6, 3, 0, 5]),
+    "seq_lengths": np.array([6, 3, 0, 5], np.int32),
     "resets": normal(1, 4, 6) > 1,
-    "example_ids": np.arange(4),
+    "example_ids": np.arange(4, dtype=np.int32),
 }
 RNN = rnnkit.LSTM(4, checkpoint_every=3, truncate_every=4, peepholes=True, **REGULARIZED)
 PARAMS = random_params(RNN, 4)
