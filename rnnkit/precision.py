@@ -55,6 +55,19 @@ class Matmul:
         """The product for a backward pass. Gradients often lie outside float16's range, so they stay wide."""
         return dataclasses.replace(self, operand=self.accumulator) if self.operand == np.float16 else self
 
+    def asked_precision(self) -> lax.PrecisionLike:
+        """The layer's own, or else JAX's default in force."""
+        return jax.default_matmul_precision.value if self.precision is None else self.precision
+
+    def asks_for_highest(self) -> bool | None:
+        """Whether either side asks for the highest precision. None for a dot algorithm, which has none."""
+        asked = self.asked_precision()
+        try:
+            levels = {lax.Precision(level) for level in (asked if isinstance(asked, tuple) else (asked,))}
+        except ValueError:
+            return None
+        return lax.Precision.HIGHEST in levels
+
     def outer(self, left: Array, right: Array) -> Array:
         """`[..., K]` and `[..., N]` give `[K, N]`, summed over the leading axes: a weight gradient."""
         leading = tuple(range(left.ndim - 1))

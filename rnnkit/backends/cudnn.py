@@ -24,15 +24,12 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     """Why cuDNN cannot run this problem here, or None."""
     if type(problem.cell) is not LSTMCell:
         return f"JAX offers only cuDNN's LSTM, and this cell is a {type(problem.cell).__name__}"
-    cell_options = [
-        name for name in ("layer_norm", "projection_features", "peepholes") if vars(problem.cell)[name]
-    ]
-    if options := [*cell_options, *problem.step_options]:
+    if options := problem.options():
         return f"JAX's cuDNN call has no {' and no '.join(options)}"
     if not problem.matmul.operand == problem.matmul.accumulator == np.float32:
         got = f"{problem.matmul.operand} operands and {problem.matmul.accumulator} state"
         return f"JAX offers cuDNN only in float32, and this call has {got}"
-    if _precision(problem.matmul.precision) is None:
+    if problem.matmul.asks_for_highest() is None:
         return f"cuDNN multiplies in TF32 or float32, and has no precision {problem.matmul.precision!r}"
     if problem.has_resets:
         return "cuDNN cannot reset the state within a sequence"
@@ -88,7 +85,9 @@ def _run_rows(recurrence: Recurrence, operands: Operands, mask: Array | None) ->
 
     xs = in_running_order(xs.reshape(rows, steps, -1))
     state = {name: part.reshape(rows, -1) for name, part in operands.state.items()}
-    lstm = functools.partial(_lstm, pack(operands), _precision(recurrence.matmul.precision))
+    # HIGH is TF32, which is also what XLA's default means on a GPU.
+    precision = lax.Precision.HIGHEST if recurrence.matmul.asks_for_highest() else lax.Precision.HIGH
+    lstm = functools.partial(_lstm, pack(operands), precision)
     if mask is None:
         state, hs = lstm(state, xs, jnp.full(rows, steps, np.int32))
     else:
@@ -122,16 +121,6 @@ def _lstm(weights: Array, precision: Any, state: State, xs: Array, lengths: Arra
     h, c = state["h"][None], state["c"][None]
     hs, h, c = rnn.lstm(xs, h, c, weights, lengths, xs.shape[-1], h.shape[-1], 1, 0.0, False, precision)
     return {"h": h[0], "c": c[0]}, hs
-
-
-def _precision(precision: Any) -> lax.Precision | None:
-    """HIGH for TF32, which is also what XLA's default means on a GPU; HIGHEST for float32; else None."""
-    given = jax.default_matmul_precision.value if precision is None else precision
-    try:
-        levels = {lax.Precision(level) for level in (given if isinstance(given, tuple) else (given,))}
-    except ValueError:  # A dot algorithm.
-        return None
-    return lax.Precision.HIGHEST if lax.Precision.HIGHEST in levels else lax.Precision.HIGH
 
 
 @jax.custom_jvp

@@ -35,6 +35,11 @@ class Problem(NamedTuple):
     step_options: tuple[str, ...] = ()
     """The names of the options in use that act inside the loop, such as `"zoneout_rate"`."""
 
+    def options(self) -> list[str]:
+        """All the options in use that make a step differ from the plain cell's."""
+        names = "layer_norm", "projection_features", "peepholes"
+        return [*(name for name in names if vars(self.cell).get(name)), *self.step_options]
+
 
 class Operands(NamedTuple):
     """The differentiable arguments, all in the accumulator's type."""

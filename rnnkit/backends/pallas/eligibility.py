@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from jax import lax
 
 from rnnkit.backends.machine import Machine
 from rnnkit.backends.pallas.tiling import MOST_BLOCKS, UNITS
@@ -20,18 +19,15 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
         return f"there are kernels only for LSTMCell and GRUCell, and this cell is a {type(cell).__name__}"
     if not getattr(cell, "reset_after", True):
         return "the kernels multiply once a step, and a GRU with reset_after=False does so twice"
-    cell_options = [
-        name for name in ("layer_norm", "projection_features", "peepholes") if vars(cell).get(name)
-    ]
-    if options := [*cell_options, *problem.step_options]:
+    if options := problem.options():
         return f"the kernels have no {' and no '.join(options)}"
     if cell.features > MOST_BLOCKS * UNITS:
         return f"the chip holds weights for {MOST_BLOCKS * UNITS} features, and this cell has {cell.features}"
     if matmul.accumulator != np.float32 or matmul.operand.name not in ("float32", "bfloat16", "float16"):
         got = f"{matmul.operand} operands and {matmul.accumulator} state"
         return f"it takes float32, bfloat16 or float16 with float32 state, and this call has {got}"
-    precision = jax.default_matmul_precision.value if matmul.precision is None else matmul.precision
-    if not _allows_tensor_cores(precision, matmul.operand):
+    precision, highest = matmul.asked_precision(), matmul.asks_for_highest()
+    if highest is None or (highest and matmul.operand == np.float32):
         return f"the kernels multiply with at most TF32's ten bits, and have no precision {precision!r}"
     if not all(isinstance(size, int) for size in problem.shape):
         return f"the kernels need known sizes, and the input has the symbolic shape {problem.shape}"
@@ -40,13 +36,3 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     if machine.compute_capability not in (None, HOPPER):
         return f"it needs Hopper's compute capability {HOPPER}, and this GPU has {machine.compute_capability}"
     return None
-
-
-def _allows_tensor_cores(precision: lax.PrecisionLike, operand: np.dtype) -> bool:
-    try:
-        levels = {
-            lax.Precision(level) for level in (precision if isinstance(precision, tuple) else (precision,))
-        }
-    except ValueError:  # A dot algorithm.
-        return False
-    return operand != np.float32 or lax.Precision.HIGHEST not in levels
