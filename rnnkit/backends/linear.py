@@ -63,14 +63,19 @@ def _transpose(d_outputs: Sequence[Any], *args: Any, pull: Flat, num_known: int,
     return [None] * num_known + [d if ad.is_undefined_primal(arg) else None for arg, d in wanted]
 
 
-def _differentiate(args: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+def jvp_of(evaluate: Callable[..., list[Array]]) -> Callable[..., Any]:
+    """The derivative rule of a primitive that does what `evaluate(*args, **params)` does."""
 
-    def evaluate(*values: Array) -> list[Array]:
-        replaced = dict(zip(moving, values, strict=True))
-        return _evaluate(*(replaced.get(index, arg) for index, arg in enumerate(args)), **params)
+    def rule(args: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    return jax.jvp(evaluate, [args[index] for index in moving], [tangents[index] for index in moving])
+        def of_moving(*values: Array) -> list[Array]:
+            replaced = dict(zip(moving, values, strict=True))
+            return evaluate(*(replaced.get(index, arg) for index, arg in enumerate(args)), **params)
+
+        return jax.jvp(of_moving, [args[index] for index in moving], [tangents[index] for index in moving])
+
+    return rule
 
 
 def _batch(
@@ -103,5 +108,5 @@ _linear_p.def_impl(_evaluate)
 _linear_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_transposes[_linear_p] = _transpose
-ad.primitive_jvps[_linear_p] = _differentiate
+ad.primitive_jvps[_linear_p] = jvp_of(_evaluate)
 batching.fancy_primitive_batchers[_linear_p] = _batch

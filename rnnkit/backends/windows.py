@@ -23,11 +23,11 @@ class Run(NamedTuple):
         """Calls `body(length, first step, carry)` for each window, upwards or downwards."""
 
         def iterate(state: tuple[Array, T], _: None) -> tuple[tuple[Array, T], None]:
-            done, carry = state
-            index = self.windows - 1 - done if reverse else done
-            return (done + 1, body(self.length, self.first + index * self.length, carry)), None
+            start, carry = state
+            return (start + (-self.length if reverse else self.length), body(self.length, start, carry)), None
 
-        return lax.scan(iterate, (jnp.int32(0), carry), length=self.windows)[0][1]
+        start = self.first + (self.windows - 1) * self.length if reverse else self.first
+        return lax.scan(iterate, (jnp.int32(start), carry), length=self.windows)[0][1]
 
 
 def runs_of(length: int, steps: int, reverse: bool) -> list[Run]:
@@ -35,37 +35,6 @@ def runs_of(length: int, steps: int, reverse: bool) -> list[Run]:
     count, rest = divmod(steps, length)
     runs = [run for run in (Run(0, count, length), Run(steps - rest, 1, rest)) if run.windows and run.length]
     return runs[::-1] if reverse else runs
-
-
-def step_through(
-    length: int,
-    step: Callable[[Array, T], tuple[T, Any]],
-    keep: Callable[[Any, Any, Array], Any],
-    state: tuple[T, Any],
-    reverse: bool,
-    unroll: int,
-) -> tuple[T, Any]:
-    """Runs a window's steps on `state = (carry, buffers)`.
-
-    `step(offset, carry)` gives `(carry, results)`. `keep(buffers, results, offset)` stores the stacked
-    results of `unroll` steps, so a GPU launches one write for all of them.
-    """
-
-    def block(size: int, first: Array, state: tuple[T, Any]) -> tuple[T, Any]:
-        carry, buffers = state
-        if size == 1:
-            carry, results = step(first, carry)
-            results = jax.tree.map(lambda result: result[None], results)
-        else:
-            offsets = jnp.arange(size, dtype=jnp.int32)
-            carry, results = lax.scan(
-                lambda c, i: step(first + i, c), carry, offsets, reverse=reverse, unroll=True
-            )
-        return carry, keep(buffers, results, first)
-
-    for run in runs_of(unroll, length, reverse):
-        state = run.loop(block, state, reverse)
-    return state
 
 
 def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:

@@ -1,5 +1,6 @@
-"""The backward pass: step back through a window, then form its weight and input gradients at once."""
+"""The backward pass: step back through a window, while the window after it has its gradients formed."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ from jax import Array
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
-from rnnkit.backends.xla import idle
-from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat, unprepare
+from rnnkit.backends.xla import gradients, hints, idle
+from rnnkit.backends.xla.gradients import Factors, add, sum_rows
+from rnnkit.backends.xla.pipeline import Stepper
+from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat
 from rnnkit.backends.xla.transposes import arrange
-from rnnkit.backends.xla.tuning import Tuning, cut
+from rnnkit.backends.xla.tuning import Tuning, cut_into_windows
 from rnnkit.cells import State
 
 
@@ -25,58 +28,62 @@ def backward(
 ) -> Operands:
     """The cotangents of the operands, from those of the final state and of every step's output."""
     matmul, time_axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
-    backwards = not recurrence.reverse
     d_state, d_hs = d_outputs[0], d_outputs[1] if recurrence.outputs_state else {"h": d_outputs[1]}
     kernel, matrices = matmul.round(recurrence.matmul.round((operands.kernel, operands.matrices)))
     transposes = arrange(matmul, tuning, matrices, d_state["h"])
     constants = spread_over_rows(operands.vectors, operands.state["h"]), operands.reset_to
+    cut = cut_into_windows(recurrence, tuning, xs, taped=True)
 
-    def step_back(t: Array | int, d_state: State) -> tuple[State, Any, MatmulTerms]:
+    def step(start: Array, offset: Array, carry: Any, _: None) -> tuple[Any, MatmulTerms]:
+        (d_state, d_constants), t = carry, start + offset
         d_state = d_state | {name: d_state[name] + windows.read(d, t, time_axis) for name, d in d_hs.items()}
         entry, now = windows.read((tape, schedule), t)
-        return retreat(recurrence, transposes, constants, entry, now, d_state)
+        d_state, more, terms = retreat(recurrence, transposes, constants, entry, now, d_state)
+        return (d_state, add(d_constants, more)), terms
 
-    def run_window(length: int, start: Array, carry: Any) -> Any:
-        def run_step(offset: Array, carry: Any) -> Any:
-            d_state, more, terms = step_back(start + offset, carry[0])
-            return (d_state, _add(carry[1], more)), terms
+    def keep(_: Array, offset: Array, buffers: MatmulTerms, terms: MatmulTerms) -> MatmulTerms:
+        return windows.write_window(buffers, terms, offset)
 
-        d_weights, d_xs, d_state, d_constants, terms = carry
-        (d_state, d_constants), terms = windows.step_through(
-            length, run_step, windows.write_window, ((d_state, d_constants), terms), backwards, tuning.unroll
+    @cut.shared
+    def factor(start: Array, terms: MatmulTerms, d_small: Any) -> tuple[Factors, Any]:
+        inputs = windows.read_window(xs, start, cut.length, time_axis)
+        h = windows.read_window(tape.state["h"], start, cut.length)
+        factors, more = gradients.factor(recurrence, operands, inputs, h, terms)
+        return factors, add(d_small, more)
+
+    stepper = Stepper(cut, step, keep, backwards=True, unroll=tuning.unroll)
+    accumulate = cut.shared(functools.partial(gradients.accumulate, recurrence))
+    skipping = functools.partial(idle.skipping, recurrence, tuning, cut, schedule)
+
+    def step_and_multiply_next(start: Array, carry: Any) -> Any:
+        totals, stepped, factors, d_small = carry
+
+        def run_steps() -> Any:
+            new = stepper.run(start, stepped, last=False)
+            return new, *factor(start, new[1], d_small)
+
+        products, rest = hints.side_by_side(
+            lambda: gradients.multiply(recurrence, factors, kernel), run_steps
         )
-        window, d_inputs = windows.read_window(xs, start, length, time_axis), terms.d_inputs(kernel.shape[1])
-        # Unless the cell prepares its inputs, this second projection is dead code.
-        products = recurrence.matmul(window, kernel)
-        d_products, d_vectors = unprepare(recurrence, products, operands.vectors, d_inputs)
-        d_kernel = matmul.outer(window, d_products)
-        d_bias = None if operands.bias is None else _sum_rows(d_inputs)
-        d_matrices = terms.d_matrices(
-            matmul, operands.matrices, windows.read_window(tape.state["h"], start, length)
-        )
-        d_xs = windows.write_window(d_xs, matmul.transposed(d_products, kernel), start, time_axis)
-        return _add(d_weights, (d_kernel, d_bias, d_matrices, d_vectors)), d_xs, d_state, d_constants, terms
+        return accumulate(totals, products, cut.after(start)), *rest
 
-    d_weights, d_constants = jax.tree.map(
-        jnp.zeros_like, ((operands.kernel, operands.bias, operands.matrices, operands.vectors), constants)
+    d_kernel, d_matrices, d_small, d_constants = jax.tree.map(
+        jnp.zeros_like, (operands.kernel, operands.matrices, (operands.bias, operands.vectors), constants)
     )
     # Allocated this late, d_xs can take the place of the outputs.
-    d_h = windows.read(d_hs["h"], 0, time_axis)
-    carry = d_weights, windows.allocate_like(xs, xs.shape[time_axis], d_h, time_axis), d_state, d_constants
-    *_, step_terms = jax.eval_shape(lambda: step_back(0, d_state))
-    body = idle.skipping(recurrence, tuning, schedule, run_window)
-    for run in cut(recurrence, tuning, xs, backwards):
-        # Carried from window to window, the buffers are allocated once and never cleared.
-        terms = windows.allocate(step_terms, run.length, after=windows.read(tape.state["h"], 0))
-        carry = run.loop(body, (*carry, terms), backwards)[:-1]
-    (d_kernel, d_bias, d_matrices, d_vectors), d_xs, d_state, (d_spread, d_reset_to) = carry
-    d_vectors = _add(d_vectors, jax.tree.map(_sum_rows, d_spread))
+    d_xs = windows.allocate_like(xs, cut.steps, windows.read(d_hs["h"], 0, time_axis), time_axis)
+    terms = stepper.result_types((d_state, d_constants))
+    terms = windows.allocate(terms, cut.length, after=windows.read(tape.state["h"], 0))
+    terms = jax.tree.map(lambda buffer: 0 * buffer, terms)  # Steps that are not run must add nothing.
+
+    first, last = cut.ends()
+    stepped = skipping(functools.partial(stepper.run, last=True))(last, ((d_state, d_constants), terms))
+    carry = (d_kernel, d_matrices, d_xs), stepped, *factor(last, stepped[1], d_small)
+    totals, stepped, factors, (d_bias, d_vectors) = cut.loop(
+        skipping(step_and_multiply_next), carry, backwards=True
+    )
+    d_kernel, d_matrices, d_xs = accumulate(totals, gradients.multiply(recurrence, factors, kernel), first)
+
+    d_state, (d_spread, d_reset_to) = stepped[0]
+    d_vectors = add(d_vectors, jax.tree.map(sum_rows, d_spread))
     return Operands(d_kernel, d_bias, d_matrices, d_vectors, d_state, d_reset_to, d_xs)
-
-
-def _add(totals: Any, more: Any) -> Any:
-    return jax.tree.map(jnp.add, totals, more)
-
-
-def _sum_rows(array: Array) -> Array:
-    return array.sum(tuple(range(array.ndim - 1)))

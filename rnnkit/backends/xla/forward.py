@@ -1,17 +1,18 @@
 """The forward pass: project a window of inputs at once, then step through it."""
 
+import functools
 import math
 from typing import Any
 
-import jax
 from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.reference import PlainOps
-from rnnkit.backends.xla import idle
+from rnnkit.backends.xla import hints, idle
+from rnnkit.backends.xla.pipeline import Stepper
 from rnnkit.backends.xla.tape import Recorder, Tape
-from rnnkit.backends.xla.tuning import Tuning, cut
+from rnnkit.backends.xla.tuning import Tuning, cut_into_windows
 from rnnkit.cells import Gates, State
 
 
@@ -29,43 +30,49 @@ def forward(
     kernels = recurrence.split_gates(kernel) if by_gate else (kernel,)
     unit_axes = [axis for axis, size in enumerate(operands.state["h"].shape[:-1]) if size == 1]
 
-    def project(xs: Array) -> Gates:
-        products = tuple(matmul(xs, kernel) for kernel in kernels)
+    cut = cut_into_windows(recurrence, tuning, xs, taped=taped)
+
+    @cut.shared
+    def inputs_of(start: Array) -> Array:
+        # Batch axes of size 1 are left out: with them, XLA copies the projection into another layout.
+        inputs = windows.read_window(xs, start, cut.length, time_axis)
+        return hints.row_major(matmul.round(lax.squeeze(inputs, [1 + axis for axis in unit_axes])))
+
+    def project(inputs: Array) -> Gates:
+        return tuple(matmul(inputs, kernel) for kernel in kernels)
+
+    def prepare(products: Gates) -> Gates:
         return recurrence.prepare(products, operands.vectors, PlainOps(matmul, {}))
 
-    def advance(state: State, projected: Gates, now: Schedule) -> tuple[State, Tape | None]:
-        inputs = recurrence.add_bias(
-            projected if by_gate else recurrence.split_gates(*projected), operands.bias
-        )
-        ops = Recorder(matmul, matrices)
+    def step(start: Array, offset: Array, state: State, projected: Gates) -> tuple[State, Any]:
+        parts = tuple(lax.expand_dims(part, unit_axes) for part in windows.read(projected, offset))
+        inputs = recurrence.add_bias(parts if by_gate else recurrence.split_gates(*parts), operands.bias)
+        now, ops = windows.read(schedule, start + offset), Recorder(matmul, matrices)
         updated = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
-        return updated, Tape(state, inputs, ops.products, ops.activations) if taped else None
+        entry = Tape(state, inputs, ops.products, ops.activations) if taped else None
+        return updated, (recurrence.output(updated), entry)
 
-    def run_window(length: int, start: Array, carry: Any) -> Any:
-        # Batch axes of size 1 are left out: with them, XLA copies the projection into another layout.
-        projected = project(
-            lax.squeeze(windows.read_window(xs, start, length, time_axis), [1 + a for a in unit_axes])
+    def keep(start: Array, offset: Array, buffers: Any, results: Any) -> Any:
+        hs = windows.write_window(buffers[0], results[0], start + offset, time_axis)
+        return hs, windows.write_window(buffers[1], results[1], start + offset)
+
+    stepper = Stepper(cut, step, keep, backwards=False, unroll=tuning.unroll)
+
+    def step_and_project_next(start: Array, carry: Any) -> Any:
+        inputs, (products, stepped) = inputs_of(cut.after(start)), carry
+        return hints.side_by_side(
+            lambda: project(inputs), lambda: stepper.run(start, stepped, prepare(products), last=False)
         )
 
-        def run_step(offset: Array, state: State) -> tuple[State, Any]:
-            inputs = tuple(lax.expand_dims(part, unit_axes) for part in windows.read(projected, offset))
-            state, entry = advance(state, inputs, windows.read(schedule, start + offset))
-            return state, (recurrence.output(state), entry)
+    def step_last(start: Array, stepped: Any) -> Any:
+        return stepper.run(start, stepped, prepare(products), last=True)
 
-        def keep(buffers: Any, results: Any, offset: Array) -> Any:
-            hs = windows.write_window(buffers[0], results[0], start + offset, time_axis)
-            return hs, windows.write_window(buffers[1], results[1], start + offset)
-
-        return windows.step_through(length, run_step, keep, carry, recurrence.reverse, tuning.unroll)
-
-    def first_entry() -> Tape | None:
-        return advance(operands.state, project(windows.read(xs, 0, time_axis)), windows.read(schedule, 0))[1]
-
-    steps, h = xs.shape[time_axis], operands.state["h"]
-    hs = windows.allocate(recurrence.output(operands.state), steps, after=h, axis=time_axis)
-    tape = windows.allocate(jax.eval_shape(first_entry), steps, after=h) if taped else None
-    carry = operands.state, (hs, tape)
-    for run in cut(recurrence, tuning, xs, recurrence.reverse):
-        carry = run.loop(idle.skipping(recurrence, tuning, schedule, run_window), carry, recurrence.reverse)
-    state, (hs, tape) = carry
+    first, last = cut.ends()
+    products, h = project(inputs_of(first)), operands.state["h"]
+    output, entry = stepper.result_types(operands.state, products)
+    buffers = windows.allocate(output, cut.steps, h, time_axis), windows.allocate(entry, cut.steps, h)
+    skipping = functools.partial(idle.skipping, recurrence, tuning, cut, schedule)
+    carry = products, (operands.state, buffers)
+    products, stepped = cut.loop(skipping(step_and_project_next), carry, backwards=False)
+    state, (hs, tape) = skipping(step_last)(last, stepped)
     return (state, hs), tape

@@ -8,14 +8,15 @@ from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Recurrence, Schedule
+from rnnkit.backends.xla.pipeline import Cut
 from rnnkit.backends.xla.tuning import Tuning
 
 T = TypeVar("T")
-Body = Callable[[int, Array, T], T]
+Body = Callable[[Array, T], T]
 
 
-def skipping(recurrence: Recurrence, tuning: Tuning, schedule: Schedule, run_window: Body[T]) -> Body[T]:
-    """`run_window`, unless it would change no state.
+def skipping(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule, body: Body[T]) -> Body[T]:
+    """`body(start, carry)`, unless neither that window nor the next would change any state.
 
     A skipped window's outputs and input gradients are left unwritten. The layer zeroes both on padding.
     """
@@ -24,14 +25,15 @@ def skipping(recurrence: Recurrence, tuning: Tuning, schedule: Schedule, run_win
         schedule.mask is None
         or recurrence.outputs_state
         or not tuning.skips_padding
+        or cut.count == 1
         or jax.device_count() > 1
     ):
-        return run_window
+        return body
     busy = schedule.mask if schedule.resets is None else schedule.mask | schedule.resets
 
-    def run_if_busy(length: int, start: Array, carry: T) -> T:
-        needed = _any(windows.read_window(busy, start, length))
-        return lax.cond(needed, lambda carry: run_window(length, start, carry), lambda carry: carry, carry)
+    def run_if_busy(start: Array, carry: T) -> T:
+        this, following = (windows.read_window(busy, at, cut.length) for at in (start, cut.after(start)))
+        return lax.cond(_any(this | following), lambda carry: body(start, carry), lambda carry: carry, carry)
 
     return run_if_busy
 

@@ -56,13 +56,6 @@ class MatmulTerms(NamedTuple):
             return lax.dynamic_update_slice_in_dim(d_recurrent, self.d_last_inputs, shared, -1)
         return _join((d_recurrent[..., :shared], self.d_last_inputs))
 
-    def d_matrices(self, matmul: Matmul, matrices: Weights, h: Array) -> Weights:
-        """The gradient of each of the cell's matrices."""
-        totals = {name: jnp.zeros_like(matrix) for name, matrix in matrices.items()}
-        for use, rows in self.rows.items():
-            totals[use[1]] += matmul.outer(h if rows is None else rows, self.d_products[use])
-        return totals
-
 
 class Recorder:
     """`Ops` for the forward step."""
@@ -78,8 +71,7 @@ class Recorder:
         return self.products[use]
 
     def sigmoid(self, x: Array) -> Array:
-        # On a CPU, XLA's tanh is faster than its logistic. The absolute error stays below 2e-7.
-        return self._keep(0.5 * jnp.tanh(0.5 * x) + 0.5)
+        return _sigmoid(self.tanh, x)
 
     def tanh(self, x: Array) -> Array:
         return self._keep(self._plain.tanh(x))
@@ -152,7 +144,7 @@ class _Replayer:
         )
 
     def sigmoid(self, x: Array) -> Array:
-        return self._activation(x, lambda y, d_y: d_y * y * (1 - y))
+        return _sigmoid(self.tanh, x)
 
     def tanh(self, x: Array) -> Array:
         return self._activation(x, lambda y, d_y: d_y * (1 - y * y))
@@ -179,6 +171,11 @@ _replay.defvjp(
     lambda pull, x, result, saved: (result, saved),
     lambda pull, saved, d_result: (pull(saved, d_result), d_result, None),
 )
+
+
+def _sigmoid(tanh: Callable[[Array], Array], x: Array) -> Array:
+    """On a CPU, XLA's tanh is faster than its logistic. The absolute error stays below 2e-7."""
+    return 0.5 * tanh(0.5 * x) + 0.5
 
 
 def _join(gates: Gates) -> Array:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from jax import Array
 
 from rnnkit.backends.problem import Recurrence
-from rnnkit.backends.windows import Run, runs_of
+from rnnkit.backends.xla.pipeline import Cut
 
-_WINDOWS = 8  # With this many, a window's buffers are small beside the tape.
+_WINDOWS = 16  # With this many, a window's buffers are small beside the tape.
 _FEWEST_WINDOWS = 4
+_UNTAPED_ELEMENTS = 2**17
 
 
 class Tuning(NamedTuple):
@@ -33,21 +34,14 @@ CPU = Tuning(fewest_rows=128, most_rows=1024, unroll=1, arranges_weights=True, s
 GPU = Tuning(fewest_rows=16384, most_rows=65536, unroll=8, arranges_weights=False, skips_padding=False)
 
 
-def cut(recurrence: Recurrence, tuning: Tuning, xs: Array, reverse: bool) -> list[Run]:
+def cut_into_windows(recurrence: Recurrence, tuning: Tuning, xs: Array, *, taped: bool) -> Cut:
     """Windows that cover `xs`: long enough for efficient matmuls, short enough for small buffers."""
     steps, rows = xs.shape[recurrence.time_axis], math.prod(xs.shape[:-1])
     if not isinstance(rows, int):  # A symbolic batch size, under jax.export.
-        return [Run(0, 1, steps)]
+        return Cut(steps, steps, recurrence.reverse)
     # Several windows need a second copy of the weight gradients, which few or short ones do not pay for.
     fewest = max(tuning.fewest_rows, recurrence.cell.features)
+    if not taped:  # Then memory is no concern, and short windows of a narrow cell would be all overhead.
+        fewest = max(fewest, _UNTAPED_ELEMENTS // (recurrence.cell.gates * recurrence.cell.features))
     count = min(steps, round(rows / max(fewest, min(rows / _WINDOWS, tuning.most_rows))))
-    if count < _FEWEST_WINDOWS:
-        return [Run(0, 1, steps)]
-    # A rest compiles the loops a second time, so look for an even cut nearby.
-    for near in sorted(
-        range(max(_FEWEST_WINDOWS, math.ceil(0.6 * count)), math.ceil(1.5 * count)),
-        key=lambda n: abs(n - count),
-    ):
-        if steps % near == 0:
-            return [Run(0, near, steps // near)]
-    return runs_of(math.ceil(steps / count), steps, reverse)
+    return Cut(steps, steps if count < _FEWEST_WINDOWS else math.ceil(steps / count), recurrence.reverse)
