@@ -11,7 +11,7 @@ from cells import SLSTMCell
 from helpers import KEY, LAYERS, assert_close, assert_equal, normal, parts, random_params, score
 
 import rnnkit
-from rnnkit.backends.xla import transposes
+from rnnkit.backends.xla import matmuls
 
 ALL_LAYERS = LAYERS | {"slstm": lambda features, **options: rnnkit.RNN(SLSTMCell(features), **options)}
 RATES = "input_dropout_rate", "recurrent_dropout_rate", "weight_dropout_rate", "zoneout_rate"
@@ -74,7 +74,7 @@ def test_random_combinations_match_the_oracle(seed):
 
 @pytest.mark.usefixtures("x64")
 def test_the_backward_pass_for_large_matrices_matches_the_oracle(monkeypatch):
-    monkeypatch.setattr(transposes, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(matmuls, "_LARGE_BYTES", 0)
     compare("lstm", rnnkit.LSTM(7, projection_features=2, param_dtype=np.float64), seed=1)
 
 

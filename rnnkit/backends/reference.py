@@ -1,6 +1,7 @@
 """The plainest scan: all the work inside the loop, and every derivative left to JAX."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +11,13 @@ from jax import Array, lax
 from rnnkit.backends import normalization
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.cells import Gates, State, Weights
-from rnnkit.precision import Matmul
 
 
 @dataclasses.dataclass
 class PlainOps:
     """Each operation is just computed."""
 
-    matmul: Matmul
+    matmul: Callable[[Array, Array], Array]
     matrices: Weights
 
     def dot(self, name: str, rows: Array, gates: int) -> Gates:

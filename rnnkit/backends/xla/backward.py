@@ -9,11 +9,10 @@ from jax import Array
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
-from rnnkit.backends.xla import gradients, hints, idle
+from rnnkit.backends.xla import gradients, hints, idle, matmuls
 from rnnkit.backends.xla.gradients import Factors, add, sum_rows
 from rnnkit.backends.xla.pipeline import Stepper
 from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat
-from rnnkit.backends.xla.transposes import arrange
 from rnnkit.backends.xla.tuning import Tuning, cut_into_windows
 from rnnkit.cells import State
 
@@ -30,7 +29,7 @@ def backward(
     matmul, time_axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
     d_state, d_hs = d_outputs[0], d_outputs[1] if recurrence.outputs_state else {"h": d_outputs[1]}
     kernel, matrices = matmul.round(recurrence.matmul.round((operands.kernel, operands.matrices)))
-    transposes = arrange(matmul, tuning, matrices, d_state["h"])
+    transposes = matmuls.for_backward(matmul, tuning, matrices, d_state["h"])
     constants = spread_over_rows(operands.vectors, operands.state["h"]), operands.reset_to
     cut = cut_into_windows(recurrence, tuning, xs, taped=True)
 

@@ -22,6 +22,7 @@ Lowering = Callable[..., list[Array]]
 """`(jaxprs, *args)` gives the results of each jaxpr on the same arguments, in one list."""
 
 _QUEUE = 8  # With more than this many pieces of work ready, XLA gives the later half to another thread.
+_ONE_CORE_MATRIX = 2**18  # A larger one overflows the cache of one core, and XLA shares out the product.
 _LIBRARY_SUM = 4096  # From this many elements on, XLA hands a sum to its library.
 
 # One kernel holds only what XLA emits itself, and anything else fails to compile.
@@ -103,9 +104,9 @@ def _is_emitted(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
         length = math.prod(types[0].shape[axis] for axis in contracted)
-        return any(t.size == length for t in types) and all(
-            t.dtype in (np.float32, np.float64) for t in types
-        )
+        vector, matrix = sorted(t.size for t in types)
+        wide = all(t.dtype in (np.float32, np.float64) for t in types)
+        return wide and vector == length and matrix <= _ONE_CORE_MATRIX
     if eqn.primitive.name == "reduce_sum":
         return types[0].size < _LIBRARY_SUM
     inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)

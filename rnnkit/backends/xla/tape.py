@@ -16,9 +16,8 @@ from jax import Array, lax
 from rnnkit.backends import normalization
 from rnnkit.backends.problem import Recurrence, Schedule
 from rnnkit.backends.reference import PlainOps
-from rnnkit.backends.xla.transposes import Transposes
+from rnnkit.backends.xla.matmuls import StepMatmuls
 from rnnkit.cells import Gates, State, Weights
-from rnnkit.precision import Matmul
 
 Use = tuple[int, str]
 """A product's number within its step, and the name of its matrix."""
@@ -60,8 +59,8 @@ class MatmulTerms(NamedTuple):
 class Recorder:
     """`Ops` for the forward step."""
 
-    def __init__(self, matmul: Matmul, matrices: Weights) -> None:
-        self._plain = PlainOps(matmul, matrices)
+    def __init__(self, matmuls: StepMatmuls) -> None:
+        self._plain = PlainOps(*matmuls)
         self.products: dict[Use, Gates] = {}
         self.activations: list[Any] = []
 
@@ -89,7 +88,7 @@ class Recorder:
 
 def retreat(
     recurrence: Recurrence,
-    transposes: Transposes,
+    transposes: StepMatmuls,
     constants: tuple[Weights, State | None],
     entry: Tape,
     now: Schedule,
@@ -118,16 +117,17 @@ def unprepare(
     recurrence: Recurrence, products: Array, vectors: Weights, d_inputs: Array
 ) -> tuple[Array, Weights]:
     """Pulls `d_inputs` back through the cell's `prepare`, to `products = x @ kernel` and to `vectors`."""
-    recorder = Recorder(recurrence.matmul, {})
+    no_matrices = StepMatmuls(recurrence.matmul, {})
+    recorder = Recorder(no_matrices)
     recurrence.prepare((products,), vectors, recorder)
-    ops = _Replayer(Transposes(recurrence.matmul, {}), {}, recorder.activations)
+    ops = _Replayer(no_matrices, {}, recorder.activations)
     return jax.vjp(lambda p, v: recurrence.prepare((p,), v, ops)[0], products, vectors)[1](d_inputs)
 
 
 class _Replayer:
     """`Ops` for the backward step: recorded values, with the derivatives of what made them."""
 
-    def __init__(self, transposes: Transposes, products: dict[Use, Gates], activations: list[Any]) -> None:
+    def __init__(self, transposes: StepMatmuls, products: dict[Use, Gates], activations: list[Any]) -> None:
         self._transposes = transposes
         self._products, self._activations = products, iter(activations)
         self.rows: dict[Use, Array] = {}
