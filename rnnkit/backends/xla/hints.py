@@ -2,11 +2,12 @@
 
 That runtime launches each kernel from a queue, which costs about as much as a small step's maths, and it
 leaves independent work on one thread. A hint is a primitive around a jaxpr, so JAX can still drop the
-results that nobody reads. Lowered for one CPU device, it becomes calls that XLA may not inline. Lowered for
+results that nobody reads. Lowered for one CPU device, it becomes what `calls` makes of it. Lowered for
 anything else, it is only its jaxpr.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,43 +19,48 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from rnnkit.backends.linear import jvp_of
 from rnnkit.backends.xla import calls
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
-def apart(function: Callable[..., A]) -> Callable[..., A]:
-    """Gives `function` a queue and kernels of its own. Up to 8 kernels are run with no bookkeeping."""
+def apart(function: Callable[..., A], *, independent: bool = False) -> Callable[..., A]:
+    """Gives `function` kernels and a queue of its own. A short queue is run with no bookkeeping.
+
+    Results that are `independent`, one kernel each, are spread over as many short queues as it takes.
+    """
+    lower = calls.in_short_queues if independent else calls.Part.call
     # Under `jit`, it is traced once for all its calls.
-    return jax.jit(lambda *args: _hint([lambda: function(*args)], calls.apart)[0], inline=True)
+    return jax.jit(lambda *args: _hint(lower, lambda: function(*args))[0], inline=True)
 
 
 def row_major(arrays: A) -> A:
     """Has transposed arrays copied here and now, where XLA would relabel them and copy them later."""
-    return _hint([lambda: arrays], calls.row_major)[0]
+    return _hint(calls.row_major, lambda: arrays)[0]
 
 
 def as_one_kernel(function: Callable[..., A], *args: Any) -> A:
     """Compiles `function(*args)`, loops and all, into one kernel, if it needs no matmul library."""
-    return _hint([lambda: function(*args)], calls.as_one_kernel)[0]
+    return _hint(calls.as_one_kernel, lambda: function(*args))[0]
 
 
 def side_by_side(matmuls: Callable[[], A], other: Callable[[], B]) -> tuple[A, B]:
     """Runs two functions on two threads, provided that the first computes no array but its results."""
-    return tuple(_hint([matmuls, other], calls.side_by_side))
+    first, second = _hint(calls.side_by_side, matmuls, other)
+    return first, second
 
 
-def _hint(functions: Sequence[Callable[[], Any]], lower: calls.Lowering) -> list[Any]:
+def _hint(lower: calls.Lowering, *functions: Callable[[], Any]) -> list[Any]:
     traced, types = jax.make_jaxpr(lambda: [function() for function in functions], return_shape=True)()
-    flat = functools.partial(_with_consts, traced.jaxpr)
+
+    def flat(*consts: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, consts)
+
     if traced.effects:  # Such as a debug print in a cell.
         results = flat(*traced.consts)
     else:
         owners = tuple(index for index, tree in enumerate(types) for _ in jax.tree.leaves(tree))
         results = _bind(flat, traced.consts, owners=owners, lower=lower)
     return jax.tree.unflatten(jax.tree.structure(types), results)
-
-
-def _with_consts(jaxpr: Jaxpr, *consts: Array) -> list[Array]:
-    return jax.core.eval_jaxpr(jaxpr, consts)
 
 
 def _bind(flat: Callable[..., list[Array]], args: Sequence[Array], **params: Any) -> list[Array]:
@@ -73,31 +79,26 @@ def _evaluate(*args: Array, jaxpr: Jaxpr, **_: Any) -> list[Array]:
 def _lower_for_cpu(
     context: Any, *args: Any, jaxpr: Jaxpr, owners: tuple[int, ...], lower: calls.Lowering
 ) -> Any:
-    module = context.module_context
+    def hinted(*args: Array) -> list[Array]:
+        parts = (calls.Part(jaxpr, [owner == n for owner in owners], args) for n in sorted(set(owners)))
+        return lower(*parts)
+
     # Several devices may need collectives inside. An exported program may meet them later, or another XLA.
-    alone = (
-        getattr(module.axis_context, "num_devices", None) == 1 and not module.lowering_parameters.for_export
-    )
-    parts = [
-        partial_eval.dce_jaxpr(jaxpr, [owner == index for owner in owners], instantiate=True)[0]
-        for index in sorted(set(owners))
-    ]
-    function = functools.partial(lower, parts) if alone else functools.partial(calls.evaluate, jaxpr)
+    module = context.module_context
+    alone = getattr(module.axis_context, "num_devices", 0) == 1 and not module.lowering_parameters.for_export
+    function = hinted if alone else functools.partial(calls.evaluate, jaxpr)
     return mlir.lower_fun(function, multiple_results=True)(context, *args)
 
 
 def _drop_unread(read: list[bool], *args: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = args[-1]  # From JAX 0.12 on, it comes third.
-
-    def among(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-        return [item for item, flag in zip(items, flags, strict=True) if flag]
-
     if not any(read):
         return [False] * len(eqn.invars), None
     jaxpr, needed = partial_eval.dce_jaxpr(eqn.params["jaxpr"], read)
-    params = eqn.params | {"jaxpr": jaxpr, "owners": tuple(among(eqn.params["owners"], read))}
     return needed, eqn.replace(
-        invars=among(eqn.invars, needed), outvars=among(eqn.outvars, read), params=params
+        invars=list(itertools.compress(eqn.invars, needed)),
+        outvars=list(itertools.compress(eqn.outvars, read)),
+        params=eqn.params | {"jaxpr": jaxpr, "owners": tuple(itertools.compress(eqn.params["owners"], read))},
     )
 
 

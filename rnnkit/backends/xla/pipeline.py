@@ -78,7 +78,7 @@ class Stepper:
         unroll: int,
     ) -> None:
         self._cut, self._reverse, self._unroll = cut, cut.reverse != backwards, unroll
-        self._step, self._keep = hints.apart(step), hints.apart(keep)
+        self._step, self._keep = hints.apart(step), hints.apart(keep, independent=True)
 
     def result_types(self, carry: Any, given: Any = None) -> Any:
         return jax.eval_shape(self._step, jnp.int32(0), jnp.int32(0), carry, given)[1]
