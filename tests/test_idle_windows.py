@@ -8,25 +8,29 @@ import pytest
 from helpers import assert_close, normal, random_params, score
 
 import rnnkit
+from rnnkit.backends.xla import tuning
 
-XS = normal(0, 8, 67, 3)  # Cut into windows that start at 0, 17, 34 and 51.
-MASK = (normal(1, 8, 67) > -1) & np.isin(np.arange(67) // 17, [0, 2])
+XS = normal(0, 16, 67, 3)  # Cut into eight windows: seven of 9 steps, and one that runs the last 4.
+MASK = (normal(1, 16, 67) > -1) & np.isin(np.arange(67) // 9, [0, 4])
 
 
 @pytest.fixture(autouse=True)
 def _one_device(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(tuning, "_UNTAPED_ELEMENTS", 0)
     jax.clear_caches()
 
 
 @pytest.mark.parametrize("reset_in_the_gap", [False, True])
 def test_results_match_the_oracle(reset_in_the_gap):
     rnn = rnnkit.LSTM(4, num_layers=2, bidirectional=True, input_dropout_rate=0.2)
-    resets = np.eye(8, 67, 20, bool) if reset_in_the_gap else None
+    resets = np.eye(16, 67, 20, bool) if reset_in_the_gap else None
     conformance.compare("lstm", rnn, np.where(MASK[..., None], XS, 0), MASK, resets, None)
 
 
-def test_the_cell_does_not_run_in_them():
+@pytest.mark.parametrize(("reverse", "expected"), [(False, 3 * 9), (True, 5 * 9 + 4)])
+def test_the_cell_does_not_run_in_them(reverse, expected):
+    """A window is run if it or the next has real steps. In reverse, each stretch of them spans two."""
     steps = []
 
     class Counting(rnnkit.GRUCell):
@@ -34,10 +38,10 @@ def test_the_cell_does_not_run_in_them():
             jax.debug.callback(lambda: steps.append(1))
             return super().update(*arguments)
 
-    rnn = rnnkit.RNN(Counting(4))
+    rnn = rnnkit.RNN(Counting(4), reverse=reverse)
     jax.block_until_ready(rnn.apply(random_params(rnn, 3), XS, mask=MASK))
     jax.effects_barrier()
-    assert len(steps) == 34
+    assert len(steps) == expected
 
 
 @pytest.mark.parametrize(

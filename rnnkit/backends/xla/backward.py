@@ -10,7 +10,7 @@ from jax import Array
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.xla import gradients, hints, idle, matmuls
-from rnnkit.backends.xla.gradients import Factors, add, sum_rows
+from rnnkit.backends.xla.gradients import Factors, Sums, Totals, add, sum_rows
 from rnnkit.backends.xla.pipeline import Stepper
 from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat
 from rnnkit.backends.xla.tuning import Tuning, cut_into_windows
@@ -44,45 +44,45 @@ def backward(
         return windows.write_window(buffers, terms, offset)
 
     @cut.shared
-    def factor(start: Array, terms: MatmulTerms, d_small: Any) -> tuple[Factors, Any]:
+    def factor(start: Array, terms: MatmulTerms, sums: Sums) -> tuple[Factors, Sums]:
         inputs = windows.read_window(xs, start, cut.length, time_axis)
         h = windows.read_window(tape.state["h"], start, cut.length)
         factors, more = gradients.factor(recurrence, operands, inputs, h, terms)
-        return factors, add(d_small, more)
+        return factors, add(sums, more)
 
     stepper = Stepper(cut, step, keep, backwards=True, unroll=tuning.unroll)
+    multiply = functools.partial(gradients.multiply, recurrence, kernel)
     accumulate = cut.shared(functools.partial(gradients.accumulate, recurrence))
-    skipping = functools.partial(idle.skipping, recurrence, tuning, cut, schedule)
+    skipping = idle.skipper(recurrence, tuning, cut, schedule)
 
     def step_and_multiply_next(start: Array, carry: Any) -> Any:
-        totals, stepped, factors, d_small = carry
+        totals, stepped, factors, sums = carry
 
-        def run_steps() -> Any:
-            new = stepper.run(start, stepped, last=False)
-            return new, *factor(start, new[1], d_small)
+        def step_and_factor() -> Any:
+            d_states, terms = stepper.run(start, stepped, last=False)
+            return (d_states, terms), *factor(start, terms, sums)
 
-        products, rest = hints.side_by_side(
-            lambda: gradients.multiply(recurrence, factors, kernel), run_steps
-        )
-        return accumulate(totals, products, cut.after(start)), *rest
+        products, others = hints.side_by_side(lambda: multiply(factors), step_and_factor)
+        return accumulate(totals, products, cut.after(start)), *others
 
-    d_kernel, d_matrices, d_small, d_constants = jax.tree.map(
-        jnp.zeros_like, (operands.kernel, operands.matrices, (operands.bias, operands.vectors), constants)
+    d_kernel, d_matrices, sums, d_constants = jax.tree.map(
+        jnp.zeros_like, (operands.kernel, operands.matrices, Sums(operands.bias, operands.vectors), constants)
     )
     # Allocated this late, d_xs can take the place of the outputs.
-    d_xs = windows.allocate_like(xs, cut.steps, windows.read(d_hs["h"], 0, time_axis), time_axis)
-    terms = stepper.result_types((d_state, d_constants))
-    terms = windows.allocate(terms, cut.length, after=windows.read(tape.state["h"], 0))
+    d_h = windows.read(d_hs["h"], 0, time_axis)
+    totals = Totals(d_kernel, d_matrices, windows.allocate_like(xs, cut.steps, d_h, time_axis))
+    terms = windows.allocate(stepper.result_types((d_state, d_constants)), cut.length, after=d_h)
     terms = jax.tree.map(lambda buffer: 0 * buffer, terms)  # Steps that are not run must add nothing.
 
+    # The last window's steps have no matmuls beside them, and the first window's matmuls no steps.
     first, last = cut.ends()
     stepped = skipping(functools.partial(stepper.run, last=True))(last, ((d_state, d_constants), terms))
-    carry = (d_kernel, d_matrices, d_xs), stepped, *factor(last, stepped[1], d_small)
-    totals, stepped, factors, (d_bias, d_vectors) = cut.loop(
-        skipping(step_and_multiply_next), carry, backwards=True
-    )
-    d_kernel, d_matrices, d_xs = accumulate(totals, gradients.multiply(recurrence, factors, kernel), first)
+    carry = totals, stepped, *factor(last, stepped[1], sums)
+    totals, stepped, factors, sums = cut.loop(skipping(step_and_multiply_next), carry, backwards=True)
+    totals = accumulate(totals, multiply(factors), first)
 
     d_state, (d_spread, d_reset_to) = stepped[0]
-    d_vectors = add(d_vectors, jax.tree.map(sum_rows, d_spread))
-    return Operands(d_kernel, d_bias, d_matrices, d_vectors, d_state, d_reset_to, d_xs)
+    d_vectors = add(sums.d_vectors, jax.tree.map(sum_rows, d_spread))
+    return Operands(
+        totals.d_kernel, sums.d_bias, totals.d_matrices, d_vectors, d_state, d_reset_to, totals.d_xs
+    )

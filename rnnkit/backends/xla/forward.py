@@ -1,6 +1,5 @@
-"""The forward pass: project a window of inputs at once, then step through it."""
+"""The forward pass: step through a window, while the next one's inputs are projected all at once."""
 
-import functools
 import math
 from typing import Any
 
@@ -31,7 +30,6 @@ def forward(
     by_gate = tuning.arranges_weights and not taped and (not isinstance(rows, int) or rows > len(kernel))
     kernels = recurrence.split_gates(kernel) if by_gate else (kernel,)
     unit_axes = [axis for axis, size in enumerate(h.shape[:-1]) if size == 1]
-
     cut = cut_into_windows(recurrence, tuning, xs, taped=taped)
 
     @cut.shared
@@ -74,7 +72,7 @@ def forward(
     products = project(inputs_of(first))
     output, entry = stepper.result_types(operands.state, products)
     buffers = windows.allocate(output, cut.steps, h, time_axis), windows.allocate(entry, cut.steps, h)
-    skipping = functools.partial(idle.skipping, recurrence, tuning, cut, schedule)
+    skipping = idle.skipper(recurrence, tuning, cut, schedule)
     carry = products, (operands.state, buffers)
     products, stepped = cut.loop(skipping(step_and_project_next), carry, backwards=False)
     state, (hs, tape) = skipping(step_last)(last, stepped)

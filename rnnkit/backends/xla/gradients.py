@@ -24,16 +24,34 @@ class Factors(NamedTuple):
     d_products: dict[Use, Array]
 
 
+class Sums(NamedTuple):
+    """The gradients that need no matmul."""
+
+    d_bias: Array | None
+    d_vectors: Weights
+    """Through the cell's `prepare` alone."""
+
+
 class Products(NamedTuple):
+    """Of one window."""
+
     d_kernel: Array
     d_matrices: dict[Use, Array]
     d_inputs: Array
 
 
+class Totals(NamedTuple):
+    """The products of the windows so far."""
+
+    d_kernel: Array
+    d_matrices: Weights
+    d_xs: Array
+
+
 def factor(
     recurrence: Recurrence, operands: Operands, inputs: Array, h: Array, terms: MatmulTerms
-) -> tuple[Factors, tuple[Array | None, Weights]]:
-    """Also gives the gradients that need no matmul: those of the bias, and of the vectors in `prepare`."""
+) -> tuple[Factors, Sums]:
+    """`inputs` and `h` are the window's, time-major."""
     rounded, d_gates = recurrence.matmul.for_cotangents().round, terms.d_inputs(operands.kernel.shape[1])
     # Unless the cell prepares its inputs, this second projection is dead code.
     projection = recurrence.matmul(inputs, operands.kernel)
@@ -42,10 +60,10 @@ def factor(
     left = inputs, {use: h if rows is None else rows for use, rows in terms.rows.items()}
     inputs, rows = hints.row_major(jax.tree.map(lambda side: jnp.moveaxis(side, -1, 0), rounded(left)))
     factors = Factors(inputs, None if is_first else rounded(d_projection), rows, rounded(terms.d_products))
-    return factors, (None if operands.bias is None else sum_rows(d_gates), d_vectors)
+    return factors, Sums(None if operands.bias is None else sum_rows(d_gates), d_vectors)
 
 
-def multiply(recurrence: Recurrence, factors: Factors, kernel: Array) -> Products:
+def multiply(recurrence: Recurrence, kernel: Array, factors: Factors) -> Products:
     """`kernel` is rounded."""
     matmul, (inputs, d_projection, rows, d_products) = recurrence.matmul.for_cotangents(), factors
     d_projection = d_products[min(d_products)] if d_projection is None else d_projection
@@ -56,15 +74,12 @@ def multiply(recurrence: Recurrence, factors: Factors, kernel: Array) -> Product
     )
 
 
-def accumulate(
-    recurrence: Recurrence, totals: tuple[Array, Weights, Array], products: Products, start: Array
-) -> tuple[Array, Weights, Array]:
-    """Adds a window's products to the gradients of the kernel, the matrices and the inputs."""
+def accumulate(recurrence: Recurrence, totals: Totals, products: Products, start: Array) -> Totals:
     d_kernel, d_matrices, d_xs = totals
     for (_, name), d_matrix in products.d_matrices.items():
         d_matrices = d_matrices | {name: d_matrices[name] + d_matrix}
     d_xs = windows.write_window(d_xs, products.d_inputs, start, recurrence.time_axis)
-    return d_kernel + products.d_kernel, d_matrices, d_xs
+    return Totals(d_kernel + products.d_kernel, d_matrices, d_xs)
 
 
 def add(totals: Any, more: Any) -> Any:

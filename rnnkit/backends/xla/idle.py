@@ -15,8 +15,8 @@ T = TypeVar("T")
 Body = Callable[[Array, T], T]
 
 
-def skipping(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule, body: Body[T]) -> Body[T]:
-    """`body(start, carry)`, unless neither that window nor the next would change any state.
+def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule) -> Callable[[Body], Body]:
+    """Makes a `body(start, carry)` do nothing where neither that window nor the next would change any state.
 
     A skipped window's outputs and input gradients are left unwritten. The layer zeroes both on padding.
     """
@@ -28,14 +28,20 @@ def skipping(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedul
         or cut.count == 1
         or jax.device_count() > 1
     ):
-        return body
+        return lambda body: body
     busy = schedule.mask if schedule.resets is None else schedule.mask | schedule.resets
 
-    def run_if_busy(start: Array, carry: T) -> T:
-        this, following = (windows.read_window(busy, at, cut.length) for at in (start, cut.after(start)))
-        return lax.cond(_any(this | following), lambda carry: body(start, carry), lambda carry: carry, carry)
+    @cut.shared
+    def is_needed(*starts: Array) -> Array:
+        this, following = (windows.read_window(busy, start, cut.length) for start in starts)
+        return _any(this | following)
 
-    return run_if_busy
+    def skipping(body: Body[T]) -> Body[T]:
+        return lambda start, carry: lax.cond(
+            is_needed(start, cut.after(start)), body, lambda _, carry: carry, start, carry
+        )
+
+    return skipping
 
 
 @jax.custom_batching.custom_vmap

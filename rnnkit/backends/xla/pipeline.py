@@ -1,8 +1,9 @@
 """Windows of time, in which the matmuls of one window run beside the steps of its neighbour."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ from rnnkit.backends.xla import hints
 T = TypeVar("T")
 
 
-class Cut(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Cut:
     """Windows of one `length`, each named by its earliest step. First and last are as the forward pass runs.
 
     The last may overlap the one before it. Then its matmuls cover all of it, and only the steps that are
@@ -63,7 +65,7 @@ class Stepper:
     """Runs the steps of a window on `(carry, buffers)`.
 
     Args:
-        step: `(start, offset, carry, given) -> (carry, results)`.
+        step: `(start, offset, carry, given) -> (carry, results)`, where `given` is the same for a window.
         keep: `(start, offset, buffers, results) -> buffers`. It stores the stacked results of `unroll` steps,
             so a GPU launches one write for all of them.
     """
@@ -100,7 +102,6 @@ class Stepper:
             return carry, self._keep(start, first, buffers, results)
 
         for run in windows.runs_of(self._unroll, len(offsets), reverse):
-            state = hints.as_one_kernel(
-                run._replace(first=offsets.start + run.first).loop, block, state, reverse
-            )
+            loop = run._replace(first=offsets.start + run.first).loop
+            state = hints.as_one_kernel(loop, block, state, reverse)
         return state

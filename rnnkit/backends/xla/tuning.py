@@ -10,7 +10,7 @@ from rnnkit.backends.xla.pipeline import Cut
 
 _WINDOWS = 16  # With this many, a window's buffers are small beside the tape.
 _FEWEST_WINDOWS = 4
-_UNTAPED_ELEMENTS = 2**17
+_UNTAPED_ELEMENTS = 2**17  # In the projection of a window.
 
 
 class Tuning(NamedTuple):
