@@ -55,7 +55,8 @@ def backward(
     accumulate = cut.shared(functools.partial(gradients.accumulate, recurrence))
     skipping = idle.skipper(recurrence, tuning, cut, schedule)
 
-    def step_and_multiply_next(start: Array, carry: Any) -> Any:
+    def step_and_multiply(start: Array, carry: Any) -> Any:
+        """`factors` are those of the window that was just stepped through, which is `cut.after(start)`."""
         totals, stepped, factors, sums = carry
 
         def step_and_factor() -> Any:
@@ -72,13 +73,14 @@ def backward(
     d_h = windows.read(d_hs["h"], 0, time_axis)
     totals = Totals(d_kernel, d_matrices, windows.allocate_like(xs, cut.steps, d_h, time_axis))
     terms = windows.allocate(stepper.result_types((d_state, d_constants)), cut.length, after=d_h)
-    terms = jax.tree.map(lambda buffer: 0 * buffer, terms)  # Steps that are not run must add nothing.
+    # Steps that are not run must add nothing. Unlike plain zeros, these are sharded like the rows.
+    terms = jax.tree.map(lambda buffer: 0 * buffer, terms)
 
     # The last window's steps have no matmuls beside them, and the first window's matmuls no steps.
     first, last = cut.ends()
     stepped = skipping(functools.partial(stepper.run, last=True))(last, ((d_state, d_constants), terms))
     carry = totals, stepped, *factor(last, stepped[1], sums)
-    totals, stepped, factors, sums = cut.loop(skipping(step_and_multiply_next), carry, backwards=True)
+    totals, stepped, factors, sums = cut.loop(skipping(step_and_multiply), carry, backwards=True)
     totals = accumulate(totals, multiply(factors), first)
 
     d_state, (d_spread, d_reset_to) = stepped[0]

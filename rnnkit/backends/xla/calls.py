@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
@@ -35,8 +35,8 @@ class Part:
     def inline(self) -> list[Array]:
         return evaluate(self.jaxpr, *self.args)
 
-    def call(self, after: Sequence[Array] = (), **marks: str) -> list[Array]:
-        return _call(self.jaxpr, self.args, after, **marks)
+    def call(self) -> list[Array]:
+        return _call(self.jaxpr, self.args)
 
 
 Lowering = Callable[..., list[Array]]
@@ -48,6 +48,7 @@ def evaluate(jaxpr: Jaxpr, *args: Array) -> list[Array]:
 
 
 def in_short_queues(part: Part) -> list[Array]:
+    """Each result is one kernel."""
     queues = [index // _QUEUE for index in range(len(part.jaxpr.outvars))]
     pieces = (Part(part.jaxpr, [queue == n for queue in queues], part.args) for n in sorted(set(queues)))
     return [result for piece in pieces for result in piece.call()]
@@ -58,7 +59,14 @@ def row_major(part: Part) -> list[Array]:
 
 
 def as_one_kernel(part: Part) -> list[Array]:
-    return part.call(xla_cpu_small_call="true") if costs.fits_one_kernel(part.jaxpr) else part.inline()
+    """Before JAX 0.12, XLA aborts the process if such a kernel has a parameter that nothing reads.
+
+    So the kernel is only a call that reads them all, and a barrier hides the constants among them.
+    """
+    if not costs.fits_one_kernel(part.jaxpr):
+        return part.inline()
+    inner = jax.make_jaxpr(lambda args: _call(part.jaxpr, args))(part.args).jaxpr
+    return _call(inner, lax.optimization_barrier(part.args), xla_cpu_small_call="true")
 
 
 def side_by_side(*parts: Part) -> list[Array]:
@@ -82,7 +90,7 @@ def side_by_side(*parts: Part) -> list[Array]:
 
 
 def _call(jaxpr: Jaxpr | None, args: list[Array], after: Sequence[Array] = (), **marks: str) -> list[Array]:
-    """With no jaxpr, the call is empty and returns its arguments. It ignores `after`."""
+    """With no jaxpr, the call is empty. `after` only orders it. A mark on one result lands on the call."""
     first, *others = _hinted(jaxpr, args, after)
     return [set_xla_metadata(first, inlineable="false", **marks), *others]
 

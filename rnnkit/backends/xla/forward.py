@@ -1,5 +1,6 @@
 """The forward pass: step through a window, while the next one's inputs are projected all at once."""
 
+import functools
 import math
 from typing import Any
 
@@ -65,9 +66,6 @@ def forward(
             lambda: project(inputs), lambda: stepper.run(start, stepped, prepare(products), last=False)
         )
 
-    def step_last(start: Array, stepped: Any) -> Any:
-        return stepper.run(start, stepped, prepare(products), last=True)
-
     first, last = cut.ends()
     products = project(inputs_of(first))
     output, entry = stepper.result_types(operands.state, products)
@@ -75,5 +73,6 @@ def forward(
     skipping = idle.skipper(recurrence, tuning, cut, schedule)
     carry = products, (operands.state, buffers)
     products, stepped = cut.loop(skipping(step_and_project_next), carry, backwards=False)
+    step_last = functools.partial(stepper.run, given=prepare(products), last=True)
     state, (hs, tape) = skipping(step_last)(last, stepped)
     return (state, hs), tape

@@ -16,9 +16,10 @@ Body = Callable[[Array, T], T]
 
 
 def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule) -> Callable[[Body], Body]:
-    """Makes a `body(start, carry)` do nothing where neither that window nor the next would change any state.
+    """Skips a `body(start, carry)` where neither that window nor `cut.after` it would change a state.
 
     A skipped window's outputs and input gradients are left unwritten. The layer zeroes both on padding.
+    What is carried past a skip also came from padding: the projection of zeros, or factors that add nothing.
     """
     # With several devices the rows may be sharded, and looking at all of them would take a collective.
     if (

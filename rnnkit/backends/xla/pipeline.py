@@ -50,7 +50,7 @@ class Cut:
         return range(left) if self.reverse else range(self.length - left, self.length)
 
     def loop(self, body: Callable[[Array, T], T], carry: T, *, backwards: bool) -> T:
-        """Calls `body(start, carry)` for all windows but the last."""
+        """Calls `body(start, carry)` for all windows but the last, `backwards` in the backward pass."""
         if self.count == 1:
             return carry
         run = windows.Run(len(self.offsets(last=True)) if self.reverse else 0, self.count - 1, self.length)
@@ -79,14 +79,14 @@ class Stepper:
         backwards: bool,
         unroll: int,
     ) -> None:
-        self._cut, self._reverse, self._unroll = cut, cut.reverse != backwards, unroll
+        self._cut, self._descending, self._unroll = cut, cut.reverse != backwards, unroll
         self._step, self._keep = hints.apart(step), hints.apart(keep, independent=True)
 
     def result_types(self, carry: Any, given: Any = None) -> Any:
         return jax.eval_shape(self._step, jnp.int32(0), jnp.int32(0), carry, given)[1]
 
     def run(self, start: Array, state: tuple[Any, Any], given: Any = None, *, last: bool) -> tuple[Any, Any]:
-        offsets, reverse = self._cut.offsets(last=last), self._reverse
+        offsets, reverse = self._cut.offsets(last=last), self._descending
 
         def block(size: int, first: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
             def step(carry: Any, offset: Array) -> tuple[Any, Any]:
