@@ -16,7 +16,8 @@ from rnnkit.backends.xla import calls, tuning
 
 @pytest.fixture
 def _threads_at_any_size(monkeypatch):
-    monkeypatch.setattr(calls, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(tuning, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(tuning, "_FEWEST_OVERLAPPED", 2)
     monkeypatch.setattr(tuning, "_UNTAPED_ELEMENTS", 0)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     jax.clear_caches()
@@ -35,7 +36,7 @@ def compiled(function, rnn, shape):
 
 @pytest.mark.usefixtures("_threads_at_any_size")
 @pytest.mark.parametrize(
-    ("cell", "batch", "steps"), [("lstm", 16, 43), ("gru", 1, 601), ("gru_before", 64, 9)]
+    ("cell", "batch", "steps"), [("lstm", 16, 43), ("gru", 1, 601), ("gru_before", 64, 8)]
 )
 def test_two_threads_match_the_oracle_and_repeat_their_bits(cell, batch, steps):
     lengths = np.random.default_rng(0).integers(steps // 3, 2 * steps // 3, batch)
@@ -47,9 +48,13 @@ def test_two_threads_match_the_oracle_and_repeat_their_bits(cell, batch, steps):
         assert_equal(again(), expected)
 
 
-def test_two_threads_at_a_size_that_gets_them():
-    ours, plain = (rnnkit.LSTM(96, reverse=True, implementation=name) for name in ("xla", "reference"))
-    params, xs = random_params(ours, 96), normal(0, 16, 75, 96)
+def test_two_threads_at_a_size_that_gets_them(monkeypatch):
+    forks, fork = [], calls.side_by_side
+    monkeypatch.setattr(calls, "side_by_side", lambda *parts: forks.append(len(parts)) or fork(*parts))
+    ours, plain = (rnnkit.LSTM(128, reverse=True, implementation=name) for name in ("xla", "reference"))
+    params, xs = random_params(ours, 128), normal(0, 16, 79, 128)
+    training(ours).lower(params, xs)
+    assert forks == [2, 2]
     assert_close(training(ours)(params, xs), training(plain)(params, xs))
     assert_close(ours.apply(params, xs), plain.apply(params, xs))
 
@@ -88,6 +93,18 @@ def test_one_row_matches_the_reference(layer):
     params, xs = random_params(ours, 3), normal(0, 1, 11, 3)
     flags = {"mask": normal(1, 1, 11) > -1, "resets": normal(2, 1, 11) > 1}
     assert_close(training(ours, **flags)(params, xs), training(plain, **flags)(params, xs), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoint_every": 10}])
+def test_one_row_with_constants_in_the_loop(options):
+    """XLA would fold closed-over weights and a lone window's start into the kernel, and then abort."""
+    ours, plain = (rnnkit.LSTM(64, implementation=name, **options) for name in ("xla", "reference"))
+    params, xs = random_params(ours, 5), normal(0, 1, 37, 5)
+
+    def run(rnn):
+        return jax.jit(jax.value_and_grad(lambda xs: (rnn.apply(params, xs)[1] ** 2).sum()))(xs)
+
+    assert_close(run(ours), run(plain))
 
 
 class Sorting(rnnkit.GRUCell):

@@ -14,8 +14,9 @@ XS = normal(0, 16, 67, 3)  # Cut into eight windows: seven of 9 steps, and one t
 MASK = (normal(1, 16, 67) > -1) & np.isin(np.arange(67) // 9, [0, 4])
 
 
-@pytest.fixture(autouse=True)
-def _one_device(monkeypatch):
+@pytest.fixture(autouse=True, params=[np.inf, 0], ids=["in turn", "overlapped"])
+def _one_device(monkeypatch, request):
+    monkeypatch.setattr(tuning, "_WORTH_A_THREAD", request.param)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr(tuning, "_UNTAPED_ELEMENTS", 0)
     jax.clear_caches()

@@ -1,11 +1,11 @@
 """The tuned scan: only the recurrent matmul and the gates run at every step.
 
-`forward` and `backward` hold the two passes, which work through the windows of time that `pipeline` gives.
-`tape` derives a backward step from the cell's update, `matmuls` shapes a step's products, `gradients` forms a
-window's, `idle` skips padding, and `tuning` holds what depends on the device.
+`forward` and `backward` hold the two passes. `cut` gives them windows of time, and `pipeline` orders the
+work on those. `tape` derives a backward step from the cell's update, `matmuls` shapes a step's products,
+`gradients` forms a window's, `idle` skips padding, and `tuning` holds what depends on the device.
 
-`hints` says how a CPU should run the pieces, with the help of `calls` and `costs`. The rest can be read
-without them, since each hint just calls the functions that it is given.
+`hints` says how a CPU should run the pieces, with the help of `calls` and `kernel_limits`. The rest can be
+read without those, since each hint just calls the functions that it is given.
 """
 
 import functools

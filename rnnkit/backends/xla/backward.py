@@ -1,7 +1,7 @@
-"""The backward pass: step back through a window, while the window after it has its gradients formed."""
+"""The backward pass: step back through a window, then form its weight and input gradients at once."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,20 @@ from jax import Array
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
-from rnnkit.backends.xla import gradients, hints, idle, matmuls
+from rnnkit.backends.xla import gradients, idle, matmuls, pipeline
+from rnnkit.backends.xla.cut import Stepper
 from rnnkit.backends.xla.gradients import Factors, Sums, Totals, add, sum_rows
-from rnnkit.backends.xla.pipeline import Stepper
 from rnnkit.backends.xla.tape import MatmulTerms, Tape, retreat
-from rnnkit.backends.xla.tuning import Tuning, cut_into_windows
+from rnnkit.backends.xla.tuning import Tuning, cut_into_windows, should_overlap
 from rnnkit.cells import State
+
+
+class _Carry(NamedTuple):
+    cotangents: tuple[State, Any]
+    """Of the state, and of the constants that every step reads."""
+    terms: MatmulTerms
+    """Buffers for one window."""
+    sums: Sums
 
 
 def backward(
@@ -33,7 +41,7 @@ def backward(
     constants = spread_over_rows(operands.vectors, operands.state["h"]), operands.reset_to
     cut = cut_into_windows(recurrence, tuning, xs, taped=True)
 
-    def step(start: Array, offset: Array, carry: Any, _: None) -> tuple[Any, MatmulTerms]:
+    def step(start: Array, offset: Array, _: None, carry: Any) -> tuple[Any, MatmulTerms]:
         (d_state, d_constants), t = carry, start + offset
         d_state = d_state | {name: d_state[name] + windows.read(d, t, time_axis) for name, d in d_hs.items()}
         entry, now = windows.read((tape, schedule), t)
@@ -44,47 +52,36 @@ def backward(
         return windows.write_window(buffers, terms, offset)
 
     @cut.shared
-    def factor(start: Array, terms: MatmulTerms, sums: Sums) -> tuple[Factors, Sums]:
+    def factor_terms(start: Array, terms: MatmulTerms, sums: Sums) -> tuple[Factors, Sums]:
         inputs = windows.read_window(xs, start, cut.length, time_axis)
         h = windows.read_window(tape.state["h"], start, cut.length)
         factors, more = gradients.factor(recurrence, operands, inputs, h, terms)
         return factors, add(sums, more)
 
-    stepper = Stepper(cut, step, keep, backwards=True, unroll=tuning.unroll)
-    multiply = functools.partial(gradients.multiply, recurrence, kernel)
-    accumulate = cut.shared(functools.partial(gradients.accumulate, recurrence))
-    skipping = idle.skipper(recurrence, tuning, cut, schedule)
+    def factor(start: Array, carry: _Carry) -> tuple[Factors, _Carry]:
+        factors, sums = factor_terms(start, carry.terms, carry.sums)
+        return factors, carry._replace(sums=sums)
 
-    def step_and_multiply(start: Array, carry: Any) -> Any:
-        """`factors` are those of the window that was just stepped through, which is `cut.after(start)`."""
-        totals, stepped, factors, sums = carry
-
-        def step_and_factor() -> Any:
-            d_states, terms = stepper.run(start, stepped, last=False)
-            return (d_states, terms), *factor(start, terms, sums)
-
-        products, others = hints.side_by_side(lambda: multiply(factors), step_and_factor)
-        return accumulate(totals, products, cut.after(start)), *others
+    def run_steps(start: Array, offsets: range, carry: _Carry) -> _Carry:
+        return _Carry(*stepper.run(start, offsets, None, (carry.cotangents, carry.terms)), carry.sums)
 
     d_kernel, d_matrices, sums, d_constants = jax.tree.map(
         jnp.zeros_like, (operands.kernel, operands.matrices, Sums(operands.bias, operands.vectors), constants)
     )
+    stepper = Stepper(step, keep, descending=not cut.reverse, unroll=tuning.unroll)
     # Allocated this late, d_xs can take the place of the outputs.
     d_h = windows.read(d_hs["h"], 0, time_axis)
     totals = Totals(d_kernel, d_matrices, windows.allocate_like(xs, cut.steps, d_h, time_axis))
-    terms = windows.allocate(stepper.result_types((d_state, d_constants)), cut.length, after=d_h)
+    terms = windows.allocate(stepper.result_types(None, (d_state, d_constants)), cut.length, after=d_h)
     # Steps that are not run must add nothing. Unlike plain zeros, these are sharded like the rows.
-    terms = jax.tree.map(lambda buffer: 0 * buffer, terms)
+    carry = _Carry((d_state, d_constants), jax.tree.map(lambda buffer: 0 * buffer, terms), sums)
 
-    # The last window's steps have no matmuls beside them, and the first window's matmuls no steps.
-    first, last = cut.ends()
-    stepped = skipping(functools.partial(stepper.run, last=True))(last, ((d_state, d_constants), terms))
-    carry = totals, stepped, *factor(last, stepped[1], sums)
-    totals, stepped, factors, sums = cut.loop(skipping(step_and_multiply), carry, backwards=True)
-    totals = accumulate(totals, multiply(factors), first)
+    multiply = functools.partial(gradients.multiply, recurrence, kernel)
+    accumulate = cut.shared(functools.partial(gradients.accumulate, recurrence))
+    stages = pipeline.Backward(run_steps, factor, multiply, accumulate)
+    run = stages.overlapped if should_overlap(tuning, cut, operands, backward=True) else stages.in_turn
+    carry, totals = run(cut, idle.skipper(recurrence, tuning, cut, schedule), carry, totals)
 
-    d_state, (d_spread, d_reset_to) = stepped[0]
-    d_vectors = add(sums.d_vectors, jax.tree.map(sum_rows, d_spread))
-    return Operands(
-        totals.d_kernel, sums.d_bias, totals.d_matrices, d_vectors, d_state, d_reset_to, totals.d_xs
-    )
+    (d_state, (d_spread, d_reset_to)), (d_bias, d_vectors) = carry.cotangents, carry.sums
+    d_vectors = add(d_vectors, jax.tree.map(sum_rows, d_spread))
+    return Operands(totals.d_kernel, d_bias, totals.d_matrices, d_vectors, d_state, d_reset_to, totals.d_xs)

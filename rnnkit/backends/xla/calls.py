@@ -15,11 +15,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from rnnkit.backends.xla import costs
+from rnnkit.backends.xla import kernel_limits
 
 # XLA runs up to this many kernels in order. With more ready at once, it gives half to another thread.
 _QUEUE = 8
-_WORTH_A_THREAD = 2**22  # Multiplications. Fewer take about as long as waking the thread.
 
 
 class Part:
@@ -63,7 +62,7 @@ def as_one_kernel(part: Part) -> list[Array]:
 
     So the kernel is only a call that reads them all, and a barrier hides the constants among them.
     """
-    if not costs.fits_one_kernel(part.jaxpr):
+    if not kernel_limits.fits_one_kernel(part.jaxpr):
         return part.inline()
     inner = jax.make_jaxpr(lambda args: _call(part.jaxpr, args))(part.args).jaxpr
     return _call(inner, lax.optimization_barrier(part.args), xla_cpu_small_call="true")
@@ -75,8 +74,8 @@ def side_by_side(*parts: Part) -> list[Array]:
     So the calls are chained by operands that they ignore. That keeps the first one's arrays clear of the
     second one's scratch memory, and yet leaves all calls ready at once. Empty ones make the queue split.
     """
-    if len(parts) == 1 or costs.multiplications(parts[0].jaxpr) < _WORTH_A_THREAD:
-        return [result for part in parts for result in part.inline()]
+    if len(parts) == 1:  # Nobody reads the other's results.
+        return parts[0].inline()
     first, second = parts
 
     def both(first_args: list[Array], second_args: list[Array]) -> list[Array]:

@@ -1,18 +1,18 @@
-"""The forward pass: step through a window, while the next one's inputs are projected all at once."""
+"""The forward pass: project a window of inputs at once, then step through it."""
 
-import functools
 import math
 from typing import Any
 
+import jax
 from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.reference import PlainOps
-from rnnkit.backends.xla import hints, idle, matmuls
-from rnnkit.backends.xla.pipeline import Stepper
+from rnnkit.backends.xla import hints, idle, matmuls, pipeline
+from rnnkit.backends.xla.cut import Stepper
 from rnnkit.backends.xla.tape import Recorder, Tape
-from rnnkit.backends.xla.tuning import Tuning, cut_into_windows
+from rnnkit.backends.xla.tuning import Tuning, cut_into_windows, should_overlap
 from rnnkit.cells import Gates, State
 
 
@@ -34,7 +34,7 @@ def forward(
     cut = cut_into_windows(recurrence, tuning, xs, taped=taped)
 
     @cut.shared
-    def inputs_of(start: Array) -> Array:
+    def read(start: Array) -> Array:
         # Batch axes of size 1 are left out: with them, XLA copies the projection into another layout.
         inputs = windows.read_window(xs, start, cut.length, time_axis)
         inputs = matmul.round(lax.squeeze(inputs, [1 + axis for axis in unit_axes]))
@@ -43,10 +43,7 @@ def forward(
     def project(inputs: Array) -> Gates:
         return tuple(native(inputs, kernel) for kernel in kernels)
 
-    def prepare(products: Gates) -> Gates:
-        return recurrence.prepare(products, operands.vectors, PlainOps(matmul, {}))
-
-    def step(start: Array, offset: Array, state: State, projected: Gates) -> tuple[State, Any]:
+    def step(start: Array, offset: Array, projected: Gates, state: State) -> tuple[State, Any]:
         parts = tuple(lax.expand_dims(part, unit_axes) for part in windows.read(projected, offset))
         inputs = recurrence.add_bias(parts if by_gate else recurrence.split_gates(*parts), operands.bias)
         now, ops = windows.read(schedule, start + offset), Recorder(recurrent)
@@ -58,21 +55,14 @@ def forward(
         hs = windows.write_window(buffers[0], results[0], start + offset, time_axis)
         return hs, windows.write_window(buffers[1], results[1], start + offset)
 
-    stepper = Stepper(cut, step, keep, backwards=False, unroll=tuning.unroll)
+    def run_steps(start: Array, offsets: range, products: Gates, carry: Any) -> Any:
+        projected = recurrence.prepare(products, operands.vectors, PlainOps(matmul, {}))
+        return stepper.run(start, offsets, projected, carry)
 
-    def step_and_project_next(start: Array, carry: Any) -> Any:
-        inputs, (products, stepped) = inputs_of(cut.after(start)), carry
-        return hints.side_by_side(
-            lambda: project(inputs), lambda: stepper.run(start, stepped, prepare(products), last=False)
-        )
-
-    first, last = cut.ends()
-    products = project(inputs_of(first))
-    output, entry = stepper.result_types(operands.state, products)
+    stepper = Stepper(step, keep, descending=cut.reverse, unroll=tuning.unroll)
+    output, entry = stepper.result_types(jax.eval_shape(lambda: project(read(cut.first))), operands.state)
     buffers = windows.allocate(output, cut.steps, h, time_axis), windows.allocate(entry, cut.steps, h)
-    skipping = idle.skipper(recurrence, tuning, cut, schedule)
-    carry = products, (operands.state, buffers)
-    products, stepped = cut.loop(skipping(step_and_project_next), carry, backwards=False)
-    step_last = functools.partial(stepper.run, given=prepare(products), last=True)
-    state, (hs, tape) = skipping(step_last)(last, stepped)
+    stages = pipeline.Forward(read, project, run_steps)
+    run = stages.overlapped if should_overlap(tuning, cut, operands, backward=False) else stages.in_turn
+    state, (hs, tape) = run(cut, idle.skipper(recurrence, tuning, cut, schedule), (operands.state, buffers))
     return (state, hs), tape

@@ -74,7 +74,7 @@ def multiply(recurrence: Recurrence, kernel: Array, factors: Factors) -> Product
     )
 
 
-def accumulate(recurrence: Recurrence, totals: Totals, products: Products, start: Array) -> Totals:
+def accumulate(recurrence: Recurrence, start: Array, products: Products, totals: Totals) -> Totals:
     d_kernel, d_matrices, d_xs = totals
     for (_, name), d_matrix in products.d_matrices.items():
         d_matrices = d_matrices | {name: d_matrices[name] + d_matrix}

@@ -8,15 +8,15 @@ from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Recurrence, Schedule
-from rnnkit.backends.xla.pipeline import Cut
+from rnnkit.backends.xla.cut import Body, Cut
 from rnnkit.backends.xla.tuning import Tuning
 
 T = TypeVar("T")
-Body = Callable[[Array, T], T]
+Skipping = Callable[[Body], Body]
 
 
-def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule) -> Callable[[Body], Body]:
-    """Skips a `body(start, carry)` where neither that window nor `cut.after` it would change a state.
+def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule) -> Skipping:
+    """Skips a body where neither its window nor `cut.after` it would change a state.
 
     A skipped window's outputs and input gradients are left unwritten. The layer zeroes both on padding.
     What is carried past a skip also came from padding: the projection of zeros, or factors that add nothing.
@@ -38,9 +38,11 @@ def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule
         return _any(this | following)
 
     def skipping(body: Body[T]) -> Body[T]:
-        return lambda start, carry: lax.cond(
-            is_needed(start, cut.after(start)), body, lambda _, carry: carry, start, carry
-        )
+        def run_if_needed(start: Array, offsets: range, carry: T) -> T:
+            needed = is_needed(start, cut.after(start))
+            return lax.cond(needed, lambda carry: body(start, offsets, carry), lambda carry: carry, carry)
+
+        return run_if_needed
 
     return skipping
 

@@ -1,4 +1,4 @@
-"""What XLA's CPU compiler will make of a jaxpr."""
+"""Which jaxprs XLA's CPU compiler can, and should, make into one kernel."""
 
 import math
 from typing import Any
@@ -17,13 +17,6 @@ _EMITTED = frozenset(
 )
 
 
-def multiplications(jaxpr: Jaxpr) -> int:
-    """In its matmuls. It must have no loops."""
-    total = sum(multiplications(inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
-    dots = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "dot_general")
-    return total + sum(_sizes(eqn.outvars)[0] * _contracted(eqn) for eqn in dots)
-
-
 def fits_one_kernel(jaxpr: Jaxpr) -> bool:
     """Whether all is small work that XLA emits itself. Before JAX 0.12, a library call would not compile."""
     return all(map(_fits, jaxpr.eqns))
@@ -34,20 +27,19 @@ def _fits(eqn: JaxprEqn) -> bool:
     if name in _WRAPPERS:
         return all(map(fits_one_kernel, jaxprs_in_params(eqn.params)))
     if name == "dot_general":
-        vector, matrix = sorted(_sizes(eqn.invars))
-        types: list[Any] = [operand.aval for operand in eqn.invars]
-        wide = all(t.dtype in (np.float32, np.float64) for t in types)
-        return wide and vector == _contracted(eqn) and matrix <= _ONE_CORE_MATRIX
+        return _is_small_vector_product(eqn)
     if name == "reduce_sum":
         return _sizes(eqn.invars)[0] < _SMALL
     return name == "dynamic_update_slice" or (name in _EMITTED and max(_sizes(eqn.outvars)) < _SMALL)
 
 
+def _is_small_vector_product(dot: JaxprEqn) -> bool:
+    types: list[Any] = [operand.aval for operand in dot.invars]
+    (axes, _), _ = dot.params["dimension_numbers"]
+    (vector, matrix), length = sorted(_sizes(dot.invars)), math.prod(types[0].shape[axis] for axis in axes)
+    wide = all(t.dtype in (np.float32, np.float64) for t in types)
+    return wide and vector == length and matrix <= _ONE_CORE_MATRIX
+
+
 def _sizes(variables: Any) -> list[int]:
     return [variable.aval.size for variable in variables]
-
-
-def _contracted(dot: JaxprEqn) -> int:
-    (axes, _), _ = dot.params["dimension_numbers"]
-    left: Any = dot.invars[0].aval
-    return math.prod(left.shape[axis] for axis in axes)
