@@ -9,6 +9,7 @@ from conformance import check_sums_are_wide
 from helpers import KEY, LAYERS, assert_close, normal, random_params, score
 
 import rnnkit
+from rnnkit.backends.xla import matmuls
 
 halves = pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
 
@@ -99,7 +100,9 @@ def dots(jaxpr):
 
 @halves
 @pytest.mark.parametrize("cell", LAYERS)
-def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell):
+def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell, monkeypatch):
+    if half == jnp.float16:  # A CPU has no such kernel, and gets the rounded values in float32: see below.
+        monkeypatch.setattr(matmuls, "native", lambda matmul, *_, **__: matmul)
     rnn = LAYERS[cell](4, dtype=half, precision="highest")
     args = random_params(rnn, 3), normal(0, 2, 5, 3)
     forward = list(dots(jax.make_jaxpr(rnn.apply)(*args).jaxpr))
@@ -110,6 +113,28 @@ def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell):
         for dot in found:
             assert [v.aval.dtype for v in (*dot.invars, *dot.outvars)] == [operand, operand, np.float32]
             assert dot.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+
+
+@halves
+@pytest.mark.parametrize("rows", [1, 2])
+def test_operands_that_a_cpu_holds_in_float32_are_still_rounded(half, rows):
+    rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half)
+    params = {"kernel": np.float32([[0.7]]), "recurrent_kernel": np.float32([[0.9]])}
+    xs = abs(normal(0, rows, 6, 1))
+
+    def rounded(array):
+        return array.astype(half).astype(np.float32)
+
+    h, d_h, d_xs = np.zeros((rows, 1), np.float32), np.ones((rows, 1), np.float32), []
+    for t in range(6):
+        h = rounded(xs[:, t]) * rounded(params["kernel"]) + rounded(h) * rounded(params["recurrent_kernel"])
+        d_h = rounded(d_h) if half == jnp.bfloat16 else d_h
+        d_xs, d_h = [d_h * rounded(params["kernel"]), *d_xs], d_h * rounded(params["recurrent_kernel"])
+
+    def final(xs):
+        return rnn.apply({"layer_0": {"forward": params}}, xs)[0].h[0]
+
+    assert_close((final(xs), jax.grad(lambda xs: final(xs).sum())(xs)), (h, np.stack(d_xs, 1)), 1e-6)
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e6])
