@@ -62,3 +62,11 @@ def test_it_composes_with_transforms(transform):
         return jax.jit(transform(lambda xs, mask: score(rnn.apply(params, xs, mask=mask))))(XS)
 
     assert_close(result(None), result("reference"))
+
+
+def test_lanes_of_a_vmap_skip_together():
+    """A branch that differed between lanes would become a select, which copies every buffer."""
+    rnn = rnnkit.GRU(4)
+    params = random_params(rnn, 3)
+    mapped = jax.jit(jax.vmap(lambda mask: rnn.apply(params, XS, mask=mask)))
+    assert " conditional(" in mapped.lower(np.stack([MASK, MASK])).compile().as_text()

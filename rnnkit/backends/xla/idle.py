@@ -35,11 +35,11 @@ def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule
     @cut.shared
     def is_needed(*starts: Array) -> Array:
         this, following = (windows.read_window(busy, start, cut.length) for start in starts)
-        return _any(this | following)
+        return (this | following).any()
 
     def skipping(body: Body[T]) -> Body[T]:
         def run_if_needed(start: Array, offsets: range, carry: T) -> T:
-            needed = is_needed(start, cut.after(start))
+            needed = _any(is_needed(start, cut.after(start)))
             return lax.cond(needed, lambda carry: body(start, offsets, carry), lambda carry: carry, carry)
 
         return run_if_needed
