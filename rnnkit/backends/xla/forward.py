@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 from jax import Array, lax
 
 from rnnkit.backends import windows
@@ -60,7 +59,7 @@ def forward(
         return stepper.run(start, offsets, projected, carry)
 
     stepper = Stepper(step, keep, descending=cut.reverse, unroll=tuning.unroll)
-    output, entry = stepper.result_types(jax.eval_shape(lambda: project(read(cut.first))), operands.state)
+    output, entry = stepper.result_types(project(read(cut.first)), operands.state)
     buffers = windows.allocate(output, cut.steps, h, time_axis), windows.allocate(entry, cut.steps, h)
     stages = pipeline.Forward(read, project, run_steps)
     run = stages.overlapped if should_overlap(tuning, cut, operands, backward=False) else stages.in_turn
