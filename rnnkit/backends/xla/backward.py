@@ -56,7 +56,8 @@ def backward(
         inputs = windows.read_window(xs, start, cut.length, time_axis)
         h = windows.read_window(tape.state["h"], start, cut.length)
         factors, more = gradients.factor(recurrence, operands, inputs, h, terms)
-        return factors, add(sums, more)
+        inputs, rows = cut.transposed((factors.inputs, factors.rows))
+        return factors._replace(inputs=inputs, rows=rows), add(sums, more)
 
     def factor(start: Array, carry: _Carry) -> tuple[Factors, _Carry]:
         factors, sums = factor_terms(start, carry.terms, carry.sums)

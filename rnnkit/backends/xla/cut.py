@@ -64,6 +64,10 @@ class Cut:
         """`function`, traced and compiled once for the windows in the loop and any outside it."""
         return function if self.count == 1 else hints.apart(function)
 
+    def transposed(self, arrays: T) -> T:
+        """Marks the transposed arrays that a shared function returns, so that each is copied once."""
+        return arrays if self.count == 1 else hints.row_major(arrays)
+
     def _start(self, step: int) -> Array:
         # Without the barrier, XLA would compile the shared kernels again with the constant in them.
         return jnp.int32(step) if self.count == 1 else lax.optimization_barrier(jnp.int32(step))

@@ -8,7 +8,7 @@ from jax import Array, lax
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.reference import PlainOps
-from rnnkit.backends.xla import hints, idle, matmuls, pipeline
+from rnnkit.backends.xla import idle, matmuls, pipeline
 from rnnkit.backends.xla.cut import Stepper
 from rnnkit.backends.xla.tape import Recorder, Tape
 from rnnkit.backends.xla.tuning import Tuning, cut_into_windows, should_overlap
@@ -37,7 +37,7 @@ def forward(
         # Batch axes of size 1 are left out: with them, XLA copies the projection into another layout.
         inputs = windows.read_window(xs, start, cut.length, time_axis)
         inputs = matmul.round(lax.squeeze(inputs, [1 + axis for axis in unit_axes]))
-        return hints.row_major(native.round(inputs))
+        return cut.transposed(native.round(inputs))
 
     def project(inputs: Array) -> Gates:
         return tuple(native(inputs, kernel) for kernel in kernels)

@@ -8,7 +8,6 @@ from jax import Array
 
 from rnnkit.backends import windows
 from rnnkit.backends.problem import Operands, Recurrence
-from rnnkit.backends.xla import hints
 from rnnkit.backends.xla.tape import MatmulTerms, Use, unprepare
 from rnnkit.cells import Weights
 
@@ -58,7 +57,7 @@ def factor(
     d_projection, d_vectors = unprepare(recurrence, projection, operands.vectors, d_gates)
     is_first = bool(terms.d_products) and d_projection is terms.d_products[min(terms.d_products)]
     left = inputs, {use: h if rows is None else rows for use, rows in terms.rows.items()}
-    inputs, rows = hints.row_major(jax.tree.map(lambda side: jnp.moveaxis(side, -1, 0), rounded(left)))
+    inputs, rows = jax.tree.map(lambda side: jnp.moveaxis(side, -1, 0), rounded(left))
     factors = Factors(inputs, None if is_first else rounded(d_projection), rows, rounded(terms.d_products))
     return factors, Sums(None if operands.bias is None else sum_rows(d_gates), d_vectors)
 
