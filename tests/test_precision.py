@@ -104,7 +104,7 @@ def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell, monkeypatch
     if half == jnp.float16:  # A CPU has no such kernel, and gets the rounded values in float32: see below.
         monkeypatch.setattr(matmuls, "native", lambda matmul, *_, **__: matmul)
     rnn = LAYERS[cell](4, dtype=half, precision="highest")
-    args = random_params(rnn, 3), normal(0, 2, 5, 3)
+    args = random_params(rnn, 3), normal(0, 8, 5, 3)
     forward = list(dots(jax.make_jaxpr(rnn.apply)(*args).jaxpr))
     _, pull = jax.vjp(lambda *args: score(rnn.apply(*args)), *args)
     backward = list(dots(jax.make_jaxpr(pull)(np.float32(1)).jaxpr))
@@ -116,7 +116,7 @@ def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell, monkeypatch
 
 
 @halves
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, 2, 8])
 def test_operands_that_a_cpu_holds_in_float32_are_still_rounded(half, rows):
     rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half)
     params = {"kernel": np.float32([[0.7]]), "recurrent_kernel": np.float32([[0.9]])}
