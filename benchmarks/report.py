@@ -39,7 +39,8 @@ def chart(measurements: Iterable[Measurement], path: Path) -> None:
 
     groups = {key: group for key, group in _grouped(measurements).items() if "share" not in key[0]}
     figure = Figure((9, 1 + 0.33 * len(groups)), layout="constrained")
-    axes, rng = figure.add_subplot(xscale="log"), np.random.default_rng(0)
+    axes, rng = figure.add_subplot(), np.random.default_rng(0)
+    axes.set_xscale("log", base=2)
     for row, group in enumerate(groups.values()):
         ratios = np.array([m.ratio for m in group])
         colours = np.where(ratios < 1, "tab:orange", "tab:blue")
@@ -48,7 +49,7 @@ def chart(measurements: Iterable[Measurement], path: Path) -> None:
     axes.axvline(1, color="grey", linewidth=0.8)
     labels = [f"{work} | {peer.partition(',')[0]}".replace("`", "") for work, peer in groups]
     axes.set_yticks(range(len(groups)), labels)
-    axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.set(ylim=(len(groups) - 0.4, -0.6), xlabel="The peer's cost over rnnkit's. Orange: rnnkit loses.")
     figure.savefig(path, dpi=100)
