@@ -62,7 +62,7 @@ def test_two_threads_at_a_size_that_gets_them(monkeypatch):
 @pytest.mark.parametrize(
     "rnn",
     [
-        rnnkit.LSTM(32, num_layers=1, layer_norm=True),
+        rnnkit.LSTM(32, layer_norm=True),
         rnnkit.GRU(32, dtype="bfloat16", recurrent_dropout_rate=0.1, zoneout_rate=0.1),
     ],
     ids=["more than eight arrays on the tape", "regularised"],
@@ -168,3 +168,20 @@ def test_a_mesh_of_one_device(axis_type):
     expected = training(rnn)(params, xs)
     with jax.set_mesh(jax.make_mesh((1,), ("rows",), (axis_type,))):
         assert_close(training(rnn)(params, jax.device_put(xs, jax.P("rows"))), expected)
+
+
+@pytest.mark.usefixtures("_threads_at_any_size")
+@pytest.mark.parametrize("manual", [False, True], ids=["sharded jit", "shard_map"])
+def test_overlapped_windows_of_a_sharded_batch(manual):
+    rnn, mesh = rnnkit.GRU(4, reverse=True), jax.sharding.Mesh(jax.devices(), ("rows",))
+    params, xs = random_params(rnn, 3), normal(0, 32, 67, 3)
+
+    def outputs(params, xs):
+        return rnn.apply(params, xs)[1]
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *args: jnp.sin(function(*args)).sum(), (0, 1)))
+
+    mapped = jax.shard_map(outputs, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows"))
+    sharded = jax.device_put(xs, jax.NamedSharding(mesh, jax.P("rows")))
+    assert_close(gradients(mapped if manual else outputs)(params, sharded), gradients(outputs)(params, xs))

@@ -18,7 +18,7 @@ def note(start, offsets, seen):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_windows_cover_every_step_once_and_in_order(reverse):
-    sizes = np.random.default_rng(0).integers([2, 0, 1, 0], [2000, 300, 700, 2], (60, 4)).tolist()
+    sizes = np.random.default_rng(0).integers([2, 0, 1, 0], [2000, 300, 700, 2], (500, 4)).tolist()
     for steps, batch, width, taped in sizes:
         windows, order = cut(steps, batch, width, reverse, taped), -1 if reverse else 1
         with jax.disable_jit():
