@@ -85,7 +85,7 @@ def check(session: Session, case: tuple[str, ...], width: int) -> dict[str, Any]
     result, outputs = {"check": " ".join(case)}, []
     arguments = case if len(case) > 3 else (*case, str(width))
     for _ in range(2):
-        output, error = session.run(str(ROOT / "tests" / "check_device.py"), *arguments)
+        output, error = session.run(str(ROOT / "tests" / "gpu" / "check_device.py"), *arguments)
         if error:
             return {**result, "errors": error}
         outputs.append(json.loads(output.splitlines()[-1]))

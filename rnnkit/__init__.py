@@ -7,7 +7,7 @@ from rnnkit import rng
 from rnnkit.backends import explain
 from rnnkit.carry import Carry
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Ops, Weight
-from rnnkit.compiler import compiler_options
+from rnnkit.core.compiler import compiler_options
 from rnnkit.layers import GRU, LSTM, RNN, Elman
 
 __version__ = "0.1.0"

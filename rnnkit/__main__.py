@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import rnnkit
-from rnnkit.backends import BACKENDS, Problem, choice, machine
-from rnnkit.precision import Matmul, accumulation_dtype
+from rnnkit.backends import BACKENDS, Problem, dispatch, machine
+from rnnkit.core.precision import Matmul, accumulation_dtype
 
 
 def main() -> None:
@@ -25,9 +25,11 @@ def main() -> None:
             problem = Problem(
                 cell, Matmul(dtype, accumulation_dtype(dtype)), (32, 128, 256), has_resets=False
             )
-            reasons = {name: choice.obstacle(name, problem) for name in BACKENDS}
+            reasons = {name: dispatch.obstacle(name, problem) for name in BACKENDS}
             usable = ", ".join(name for name, reason in reasons.items() if not reason)
-            print(f"{type(cell).__name__}, {dtype}: default {choice.choose(None, problem)}; usable {usable}")
+            print(
+                f"{type(cell).__name__}, {dtype}: default {dispatch.choose(None, problem)}; usable {usable}"
+            )
             for name, reason in reasons.items():
                 if reason:
                     print(f"  not {name}: {reason}")

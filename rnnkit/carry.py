@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rnnkit import shapes, sharding
 from rnnkit.cells import Cell, State
-from rnnkit.precision import accumulation_dtype
+from rnnkit.core import sharding, validation
+from rnnkit.core.precision import accumulation_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -44,9 +44,9 @@ class Carry:
                 raise ValueError(
                     f"this cell's state has {' and '.join(map(repr, states[0]))}, but no {name!r}"
                 )
-            old, stacked = states[0][name], jnp.asarray(shapes.real_array(name, value))
+            old, stacked = states[0][name], jnp.asarray(validation.real_array(name, value))
             meaning = "[layers * directions, *batch, features]"
-            shapes.check_shape(name, stacked.shape, (len(states), *old.shape), meaning)
+            validation.check_shape(name, stacked.shape, (len(states), *old.shape), meaning)
             floats = [stacked.dtype] if jnp.issubdtype(stacked.dtype, jnp.floating) else []
             for index, state in enumerate(states):
                 state[name] = stacked[index].astype(accumulation_dtype(old.dtype, *floats))
@@ -68,7 +68,7 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def fresh_carry(cell: Cell, count: int, batch_shape: shapes.Shape, dtype: np.dtype) -> Carry:
+def fresh_carry(cell: Cell, count: int, batch_shape: validation.Shape, dtype: np.dtype) -> Carry:
     """A carry of `count` initial states. No two leaves share a buffer, so it can be donated."""
     widths, values = cell.state_features(), cell.initial_state()
     states = tuple(
@@ -82,7 +82,7 @@ def placed_like(carry: Carry, like: Array | None) -> Carry:
     """Spreads every leaf over devices as the rows of `like` are, by default as the given state's are."""
     batch_shape = carry.position.shape
     if like is not None:
-        shapes.check_shape(
+        validation.check_shape(
             "the batch axes of like", like.shape[: len(batch_shape)], batch_shape, "batch_shape"
         )
     examples = list(carry.states[0].values()) if like is None else [like]
@@ -100,7 +100,7 @@ def placed_like(carry: Carry, like: Array | None) -> Carry:
 
 
 def check_carry(
-    name: str, carry: Any, widths: Mapping[str, int], count: int, batch_shape: shapes.Shape
+    name: str, carry: Any, widths: Mapping[str, int], count: int, batch_shape: validation.Shape
 ) -> None:
     """Refuses all but a carry of this layer for this batch."""
     if not isinstance(carry, Carry):
@@ -131,6 +131,6 @@ def check_carry(
             raise TypeError(
                 f"{name}.{counter} must hold 32-bit integers, got dtype {dtype}. Convert only carry.states."
             )
-        shapes.check_shape(
+        validation.check_shape(
             f"{name}.{counter}", jnp.shape(getattr(carry, counter)), batch_shape, "the batch's"
         )

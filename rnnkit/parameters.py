@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from rnnkit import shapes
 from rnnkit.cells import Weight
-from rnnkit.precision import accumulation_dtype, enabled
+from rnnkit.core import validation
+from rnnkit.core.precision import accumulation_dtype, enabled
 
 Params = dict[str, dict[str, dict[str, Array]]]
 """`params["layer_0"]["forward"]["kernel"]`."""
@@ -24,11 +24,11 @@ _CONSTANTS: dict[str, Initializer] = {"ones": jax.nn.initializers.ones, "zeros":
 
 
 # The default initialisers. JAX's own are closures, and a layer that holds one cannot be pickled.
-def lecun_normal(key: Array, shape: shapes.Shape, dtype: DTypeLike) -> Array:
+def lecun_normal(key: Array, shape: validation.Shape, dtype: DTypeLike) -> Array:
     return jax.nn.initializers.lecun_normal()(key, shape, dtype)
 
 
-def orthogonal(key: Array, shape: shapes.Shape, dtype: DTypeLike) -> Array:
+def orthogonal(key: Array, shape: validation.Shape, dtype: DTypeLike) -> Array:
     return jax.nn.initializers.orthogonal()(key, shape, dtype)
 
 
@@ -45,7 +45,9 @@ def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype
 def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np.dtype) -> Any:
     def join(*blocks: Array) -> Array:
         for block in blocks:
-            shapes.check_shape(f"the result of {weight.role}_init", block.shape, weight.block, "one gate's")
+            validation.check_shape(
+                f"the result of {weight.role}_init", block.shape, weight.block, "one gate's"
+            )
         shifted = [block + weight.offsets.get(gate, 0) for gate, block in enumerate(blocks)]
         return jnp.concatenate(shifted, axis=-1).astype(dtype)
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_equal, normal
 
 import rnnkit
+from tests.support.helpers import KEY, assert_equal, normal
 
 
 def test_layers_are_frozen_hashable_shorthands():
@@ -75,16 +75,12 @@ def test_a_carry_can_be_donated_step_after_step():
     np.testing.assert_allclose(carry.c, rnn.apply(params, xs)[0].c, atol=1e-6)
 
 
-ROOMS = [
-    ["shapes", "precision", "sharding", "callers"],
-    ["steps", "compiler"],
+LEVELS = [
+    ["core"],
     ["rng"],
     ["cells"],
     ["backends", "carry", "parameters"],
-    ["regularizers", "checkpointing", "serialization", "linen_keys"],
-    ["layering"],
-    ["stack"],
-    ["layers"],
+    ["layers", "serialization"],
     ["linen", "nnx", "convert", "testing", "__main__"],
 ]
 
@@ -97,15 +93,15 @@ def imported_modules(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_only_up_the_list_of_rooms():
-    level = {room: index for index, rooms in enumerate(ROOMS) for room in rooms}
+def test_a_folder_imports_only_from_earlier_levels():
+    level = {folder: index for index, folders in enumerate(LEVELS) for folder in folders}
     root = pathlib.Path(rnnkit.__file__).parent
     for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
-        room = path.relative_to(root).parts[0].removesuffix(".py")
+        folder = path.relative_to(root).parts[0].removesuffix(".py")
         for module in imported_modules(path):
             assert "._src" not in module, path
-            if module.startswith("rnnkit.") and (other := module.split(".")[1]) != room:
-                assert level[other] < level[room], f"{path} imports {module}"
+            if module.startswith("rnnkit.") and (other := module.split(".")[1]) != folder:
+                assert level[other] < level[folder], f"{path} imports {module}"
 
 
 def test_imports_load_no_more_than_they_need():

@@ -1,7 +1,7 @@
 """Back ends run one layer in one direction. `choice` picks among them."""
 
-from rnnkit.backends.choice import BACKENDS, Choice, choose, explain
-from rnnkit.backends.problem import Operands, Problem, Recurrence, Refusal, Schedule
+from rnnkit.backends.dispatch import BACKENDS, Choice, choose, explain
+from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, Schedule
 
 __all__ = [
     "BACKENDS",

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rnnkit import sharding
 from rnnkit.backends import reference
-from rnnkit.backends.derivatives import with_backward_pass
+from rnnkit.backends.autodiff.custom_rule import with_backward_pass
+from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, Schedule
 from rnnkit.backends.machine import Machine
-from rnnkit.backends.problem import Operands, Problem, Recurrence, Refusal, Schedule
 from rnnkit.cells import LSTMCell, State
+from rnnkit.core import sharding
 
 
 def refusal(problem: Problem, machine: Machine) -> str | None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends import normalization
-from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.interface import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.cells import Gates, State, Weights
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnnkit import shapes
+from rnnkit.core import validation
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
         # A cell may reshape what it records, so that its rows are not the batch's.
         fill = by_row if leaf.shape[: by_row.ndim] == by_row.shape else by_row.sum()
         shape = (*leaf.shape[:axis], steps, *leaf.shape[axis:])
-        row_axes = shapes.without(tuple(range(len(shape))), axis)[: fill.ndim]
+        row_axes = validation.without(tuple(range(len(shape))), axis)[: fill.ndim]
         # With equal fills, XLA would fill one buffer more, and copy that.
         return lax.broadcast_in_dim((fill + index).astype(leaf.dtype), shape, row_axes)
 
@@ -60,7 +60,9 @@ def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
 
 def allocate_like(arrays: Any, steps: int, after: Array, axis: int) -> Any:
     """`allocate`, for arrays that have time on `axis`."""
-    one_step = jax.tree.map(lambda a: jax.ShapeDtypeStruct(shapes.without(a.shape, axis), a.dtype), arrays)
+    one_step = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(validation.without(a.shape, axis), a.dtype), arrays
+    )
     return allocate(one_step, steps, after, axis)
 
 

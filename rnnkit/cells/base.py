@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, Protocol
 
 from jax import Array
 
-from rnnkit import shapes
+from rnnkit.core import validation
 
 State = dict[str, Array]
 """Named arrays of shape `[*batch, features]`. `"h"` is also the cell's output."""
@@ -64,7 +64,7 @@ class Cell(abc.ABC):
     gates: ClassVar[int]
 
     def __post_init__(self) -> None:
-        shapes.check_count("features", self.features)
+        validation.check_count("features", self.features)
 
     def state_features(self) -> dict[str, int]:
         """The width of each part of the state."""

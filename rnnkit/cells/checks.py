@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from rnnkit import shapes
 from rnnkit.cells.base import Cell, Gates, State, Weight, Weights
+from rnnkit.core import validation
 
 _ROLES = "kernel", "recurrent_kernel", "bias", "ones", "zeros"
 _TAKEN = {"states", "position", "segment", "replace", "like", "batch_shape"}  # By Carry and initialize_carry.
@@ -19,7 +19,7 @@ def check_declarations(cell: Any) -> None:
         raise TypeError(f"cell must be an rnnkit cell, such as rnnkit.LSTMCell(256), got {cell!r}")
     kind = type(cell).__name__
     _check_identity(cell)
-    shapes.check_count(f"{kind}.gates", getattr(cell, "gates", None))
+    validation.check_count(f"{kind}.gates", getattr(cell, "gates", None))
     widths = cell.state_features()
     if "h" not in widths or widths.keys() & _TAKEN:
         raise ValueError(
@@ -27,14 +27,14 @@ def check_declarations(cell: Any) -> None:
             f"but names {list(widths)}"
         )
     for name, width in widths.items():
-        shapes.check_count(f"{kind}.state_features()[{name!r}]", width)
+        validation.check_count(f"{kind}.state_features()[{name!r}]", width)
     if unknown := cell.initial_state().keys() - widths.keys():
         raise ValueError(f"{kind}.initial_state() names {sorted(unknown)}, but the state has {list(widths)}")
     weights = cell.weights(1)
     for name, weight in weights.items():
         if not isinstance(weight, Weight) or len(weight.block) not in (1, 2):
             raise TypeError(f"{kind}.weights()[{name!r}] must be a Weight of one or two axes, got {weight!r}")
-        shapes.check_choice(f"the role of {kind}.weights()[{name!r}]", weight.role, _ROLES)
+        validation.check_choice(f"the role of {kind}.weights()[{name!r}]", weight.role, _ROLES)
         if weight.role == "recurrent_kernel" and len(weight.block) != 2:
             raise ValueError(f"{kind}.weights()[{name!r}] has one axis, but a 'recurrent_kernel' is a matrix")
     if "kernel" not in weights:

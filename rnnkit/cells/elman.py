@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Literal
 
-from rnnkit import shapes
 from rnnkit.cells.base import Gates, Ops, State, Weights
 from rnnkit.cells.normalizing import NormalizingCell
+from rnnkit.core import validation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ElmanCell(NormalizingCell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shapes.check_choice("activation", self.activation, ("tanh", "relu"))
+        validation.check_choice("activation", self.activation, ("tanh", "relu"))
 
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
         (from_h,) = self.normalize(

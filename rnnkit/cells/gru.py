@@ -4,9 +4,9 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from rnnkit import shapes
 from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
 from rnnkit.cells.normalizing import NormalizingCell
+from rnnkit.core import validation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class GRUCell(NormalizingCell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shapes.check_flag("reset_after", self.reset_after)
+        validation.check_flag("reset_after", self.reset_after)
 
     def weights(self, in_features: int) -> dict[str, Weight]:
         weights = super().weights(in_features)

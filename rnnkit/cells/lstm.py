@@ -4,9 +4,9 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from rnnkit import shapes
 from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
 from rnnkit.cells.normalizing import NormalizingCell
+from rnnkit.core import validation
 
 _FORGET_GATE = 1
 
@@ -34,10 +34,10 @@ class LSTMCell(NormalizingCell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shapes.check_number("forget_bias", self.forget_bias)
-        shapes.check_flag("peepholes", self.peepholes)
+        validation.check_number("forget_bias", self.forget_bias)
+        validation.check_flag("peepholes", self.peepholes)
         if self.projection_features is not None:
-            shapes.check_count("projection_features", self.projection_features)
+            validation.check_count("projection_features", self.projection_features)
 
     def state_features(self) -> dict[str, int]:
         return {"h": self.projection_features or self.features, "c": self.features}

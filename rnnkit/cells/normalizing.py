@@ -4,8 +4,8 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from rnnkit import shapes
 from rnnkit.cells.base import Cell, Gates, Ops, Weight, Weights
+from rnnkit.core import validation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,7 @@ class NormalizingCell(Cell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shapes.check_flag("layer_norm", self.layer_norm)
+        validation.check_flag("layer_norm", self.layer_norm)
         if self.layer_norm and self.features == 1:
             raise ValueError("layer_norm=True needs at least 2 features, because one alone normalises to 0")
 

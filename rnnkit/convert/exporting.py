@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnkit import parameters
 from rnnkit.convert import gates
-from rnnkit.layers import RNN
+from rnnkit.layers.rnn import RNN
 
 
 def weights_by_layer(rnn: RNN, params: parameters.Params, target: str) -> list[list[gates.Arrays]]:

@@ -11,7 +11,7 @@ import numpy as np
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
 from rnnkit.convert import gates, importing
 from rnnkit.convert.importing import Converted, Direction, floats, unsupported
-from rnnkit.precision import common_dtype
+from rnnkit.core.precision import common_dtype
 
 _MATHS = "__call__", "initialize_carry"
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], ...]] = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
-from rnnkit.precision import accumulation_dtype, common_dtype
+from rnnkit.core.precision import accumulation_dtype, common_dtype
 
 Arrays = dict[str, np.ndarray]
 Orders = Mapping[type[Cell], str]

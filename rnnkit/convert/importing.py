@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rnnkit import shapes
 from rnnkit.cells import Cell
 from rnnkit.convert.gates import Arrays
-from rnnkit.layers import RNN
+from rnnkit.core import validation
+from rnnkit.core.precision import common_dtype, enabled
+from rnnkit.layers.rnn import RNN
 from rnnkit.parameters import Params
-from rnnkit.precision import common_dtype, enabled
 
 Converted = tuple[RNN, Params]
 
@@ -64,7 +64,9 @@ def _parameters(direction: Direction, layout: Mapping[str, Any], dtype: np.dtype
     for name, weight in layout.items():
         # Only biases are ever absent, in a direction that has none beside one that has.
         array = direction.weights[name] if name in direction.weights else np.zeros(weight.shape)
-        shapes.check_shape(f"the {name} of {direction.source}", array.shape, weight.shape, "to fit the rest")
+        validation.check_shape(
+            f"the {name} of {direction.source}", array.shape, weight.shape, "to fit the rest"
+        )
         # Always a copy, because the source may go on training in place.
         arrays[name] = np.array(array, dtype, order="C")
     # Without jax_enable_x64, a JAX array would round float64 for good.
@@ -75,11 +77,11 @@ def floats(name: str, value: Any, *shape: int | None) -> np.ndarray:
     """`value` as a NumPy array of floats with this shape, where None is any size but 0."""
     if not isinstance(value, np.ndarray | jax.Array):
         raise TypeError(f"{name} must be an array, got a {type(value).__name__}")
-    shapes.float_dtype(f"the dtype of {name}", value.dtype)
+    validation.float_dtype(f"the dtype of {name}", value.dtype)
     if value.ndim != len(shape) or not value.size:
         raise ValueError(f"{name} must have {len(shape)} axes, none empty, but has shape {value.shape}")
     expected = tuple(got if size is None else size for size, got in zip(shape, value.shape, strict=True))
-    shapes.check_shape(name, value.shape, expected, "to fit the rest of the layer")
+    validation.check_shape(name, value.shape, expected, "to fit the rest of the layer")
     return np.asarray(value)
 
 

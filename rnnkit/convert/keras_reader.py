@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rnnkit import callers
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
 from rnnkit.convert import gates, importing
 from rnnkit.convert.importing import Converted, Direction, floats, unsupported
+from rnnkit.core import callers
 
 _MATHS = (
     "__call__",

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rnnkit import shapes
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
 from rnnkit.convert import gates, onnx_operators
 from rnnkit.convert.importing import Direction, floats, unsupported
 from rnnkit.convert.onnx_graph import Graph, NotConstantError, attributes
+from rnnkit.core import validation
 
 _GATE_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 _UNDERSTOOD = {"hidden_size", "direction", "layout", "activations", "linear_before_reset"}
@@ -42,7 +42,9 @@ class Node:
             if name not in _UNDERSTOOD | _WITHOUT_EFFECT and (name, value) != ("input_forget", 0):
                 raise unsupported(str(self), name, value, "no such option")
         direction = self._attributes.get("direction", "forward")
-        shapes.check_choice(f"the direction of {self}", direction, ("forward", "reverse", "bidirectional"))
+        validation.check_choice(
+            f"the direction of {self}", direction, ("forward", "reverse", "bidirectional")
+        )
         count = self._directions
         features = self._attributes.get("hidden_size") or self._weight("R", count, None, None).shape[-1]
         cell = self._cell(features)

@@ -5,9 +5,9 @@ import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rnnkit import shapes
 from rnnkit.convert import importing
 from rnnkit.convert.importing import Converted, listing
+from rnnkit.core import validation
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -39,7 +39,7 @@ def from_onnx(
     from rnnkit.convert import onnx_graph
     from rnnkit.convert.onnx_nodes import Node
 
-    shapes.check_flag("ignore_initial_state", ignore_initial_state)
+    validation.check_flag("ignore_initial_state", ignore_initial_state)
     graph = onnx_graph.load(model_or_path)
     found = list(itertools.starmap(Node, graph.recurrent_nodes()))
     if not found:

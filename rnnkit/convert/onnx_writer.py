@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from rnnkit import shapes
 from rnnkit.cells import ElmanCell, GRUCell
 from rnnkit.convert import exporting, gates, onnx_operators
-from rnnkit.layers import RNN
+from rnnkit.core import validation
+from rnnkit.core.precision import common_dtype, enabled
+from rnnkit.layers.rnn import RNN
 from rnnkit.parameters import Params
-from rnnkit.precision import common_dtype, enabled
 
 if TYPE_CHECKING:
     import onnx
@@ -34,8 +34,8 @@ def to_onnx(
         seq_lengths: Adds the input `seq_lengths [batch]`, of int32.
         initial_state: Adds the input `initial_h`, and an LSTM's `initial_c`, shaped like `carry.h`.
     """
-    shapes.check_flag("seq_lengths", seq_lengths)
-    shapes.check_flag("initial_state", initial_state)
+    validation.check_flag("seq_lengths", seq_lengths)
+    validation.check_flag("initial_state", initial_state)
     layers = exporting.weights_by_layer(rnn, params, "ONNX")
     exporting.refuse("ONNX", rnn.cell, projection_features=None)
     dtype = enabled(common_dtype(layers, [] if rnn.dtype is None else np.zeros((), rnn.dtype)))

@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rnnkit import shapes
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
 from rnnkit.convert import gates, importing, torch_names
 from rnnkit.convert.importing import Converted, Direction, floats, listing
+from rnnkit.core import validation
 
 _WEIGHT = re.compile(
     r"(?P<path>(?:.*?\.)??)(?:parametrizations\.)?"
@@ -158,7 +158,7 @@ def _read_direction(
 ) -> Direction:
     layout = {name: weight.shape for name, weight in cell.weights(in_features).items()}
 
-    def read(stem: str, shape: shapes.Shape) -> np.ndarray:
+    def read(stem: str, shape: validation.Shape) -> np.ndarray:
         return floats(keys[stem], arrays[keys[stem]], *reversed(shape)).T
 
     products = {
@@ -179,6 +179,6 @@ def _to_numpy(key: str, value: Any) -> Any:
     if value.is_meta:
         raise ValueError(f"{key} is on the meta device, so it has no values. Load the weights first.")
     dtype = str(value.dtype).removeprefix("torch.")
-    shapes.check_choice(f"the dtype of {key}", dtype, ("bfloat16", "float16", "float32", "float64"))
+    validation.check_choice(f"the dtype of {key}", dtype, ("bfloat16", "float16", "float32", "float64"))
     # PyTorch cannot hand bfloat16 to NumPy. The detour through float32 loses nothing.
     return (value.float() if dtype == "bfloat16" else value).numpy(force=True).astype(jnp.dtype(dtype))

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from rnnkit import shapes
 from rnnkit.convert import exporting, gates, torch_names
-from rnnkit.layers import RNN
+from rnnkit.core import validation
+from rnnkit.core.precision import accumulation_dtype
+from rnnkit.layers.rnn import RNN
 from rnnkit.parameters import Params
-from rnnkit.precision import accumulation_dtype
 
 
 def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = False) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = Fal
         as_numpy: Gives NumPy arrays in place of tensors, and needs no PyTorch.
     """
     prefix = torch_names.dotted(prefix)
-    shapes.check_flag("as_numpy", as_numpy)
+    validation.check_flag("as_numpy", as_numpy)
     layers = exporting.weights_by_layer(rnn, params, "PyTorch")
     exporting.refuse("PyTorch", rnn, reverse=False)
     exporting.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from rnnkit import callers, sharding
+from rnnkit.core import callers, sharding
 from rnnkit.rng import bits
 
 

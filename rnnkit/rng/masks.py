@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rnnkit import shapes, sharding
+from rnnkit.core import sharding, validation
 from rnnkit.rng import bits
 
 
 def check(
-    key: Any, example_ids: Any, batch_shape: shapes.Shape, *, active: bool, by_example: bool = True
+    key: Any, example_ids: Any, batch_shape: validation.Shape, *, active: bool, by_example: bool = True
 ) -> Array | None:
     """Checks the key and the ids of a call. Returns the ids, or None where row numbers will do."""
     if key is not None:
@@ -24,7 +24,7 @@ def check(
         )
     ids = example_ids
     if ids is not None:
-        ids = shapes.integers("example_ids", ids, batch_shape, "one id for each row", 2**32 - 1)
+        ids = validation.integers("example_ids", ids, batch_shape, "one id for each row", 2**32 - 1)
     if not active:
         return None
     if by_example:
@@ -32,7 +32,7 @@ def check(
     return None if ids is None else ids.astype(np.uint32)
 
 
-def _check_ids(key: Array, ids: Array | None, batch_shape: shapes.Shape) -> None:
+def _check_ids(key: Array, ids: Array | None, batch_shape: validation.Shape) -> None:
     axes = sharding.manual_axes()
     if ids is None and not batch_shape:
         raise ValueError(
@@ -67,7 +67,7 @@ def identify(
 ) -> Examples:
     """The example in each row of `xs`. Refuses ids and a key that repeat where `xs` does not."""
     if ids is None:
-        batch_shape = shapes.without(xs.shape[:-1], time_axis)
+        batch_shape = validation.without(xs.shape[:-1], time_axis)
         ids = lax.iota(np.uint32, math.prod(batch_shape)).reshape(batch_shape)
     if by_example:
         if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, ids):

@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from rnnkit import shapes, sharding, steps
-from rnnkit.precision import accumulation_dtype
+from rnnkit.core import masking, sharding, validation
+from rnnkit.core.precision import accumulation_dtype
 from rnnkit.rng import auditing, bits, masks
 
 
@@ -21,10 +21,10 @@ def dropout(
     rate: float,
     *,
     deterministic: bool = False,
-    example_ids: shapes.ArrayOrList | None = None,
-    start: shapes.ArrayOrList | None = None,
-    seq_lengths: shapes.ArrayOrList | None = None,
-    mask: shapes.ArrayOrList | None = None,
+    example_ids: validation.ArrayOrList | None = None,
+    start: validation.ArrayOrList | None = None,
+    seq_lengths: validation.ArrayOrList | None = None,
+    mask: validation.ArrayOrList | None = None,
     time_major: bool = False,
 ) -> Array:
     """Dropout whose bits depend on (key, example id, position, unit) alone, as a layer's do.
@@ -42,27 +42,27 @@ def dropout(
         mask: The axes of `xs` but its last, true at real steps. Other steps are padding and take no position.
         time_major: T is the first axis of `xs` and `mask`.
     """
-    shapes.check_rate("rate", rate)
-    shapes.check_flag("deterministic", deterministic)
-    shapes.check_flag("time_major", time_major)
-    inputs = shapes.features_last("xs", xs)
+    validation.check_rate("rate", rate)
+    validation.check_flag("deterministic", deterministic)
+    validation.check_flag("time_major", time_major)
+    inputs = validation.features_last("xs", xs)
     if not jnp.issubdtype(inputs.dtype, jnp.floating):
         raise TypeError(f"xs must hold floats, got dtype {inputs.dtype}")
     if example_ids is None:
         has_time = inputs.ndim > 2 or (time_major and inputs.ndim == 2)
     else:
-        has_time = shapes.real_array("example_ids", example_ids).ndim < inputs.ndim - 1
+        has_time = validation.real_array("example_ids", example_ids).ndim < inputs.ndim - 1
     time_axis = (0 if time_major else inputs.ndim - 2) if has_time else None
-    batch_shape = inputs.shape[:-1] if time_axis is None else shapes.without(inputs.shape[:-1], time_axis)
+    batch_shape = inputs.shape[:-1] if time_axis is None else validation.without(inputs.shape[:-1], time_axis)
 
     active = bool(rate) and not deterministic
     ids = masks.check(key, example_ids, batch_shape, active=active)
-    first = shapes.real_array("start", 0 if start is None else start)
-    first = shapes.integers("start", first, first.shape and batch_shape, "one for each row", 2**31 - 1)
+    first = validation.real_array("start", 0 if start is None else start)
+    first = validation.integers("start", first, first.shape and batch_shape, "one for each row", 2**31 - 1)
     if seq_lengths is not None and time_axis is None:
         raise ValueError(f"seq_lengths needs sequences, but xs of shape {inputs.shape} has no time axis")
-    lengths = None if time_axis is None else shapes.lengths(seq_lengths, inputs, time_axis)
-    arrays = key, inputs, ids, first.astype(np.int32), lengths, shapes.step_flags("mask", mask, inputs)
+    lengths = None if time_axis is None else validation.lengths(seq_lengths, inputs, time_axis)
+    arrays = key, inputs, ids, first.astype(np.int32), lengths, validation.step_flags("mask", mask, inputs)
     return _run(float(rate) if active else 0.0, time_axis, auditing.current_site(), *arrays)
 
 
@@ -74,11 +74,11 @@ def _run(rate: float, time_axis: int | None, site: str | None, key: Array, xs: A
         shape, axis = xs.shape, time_axis or 0
         if time_axis is None:
             xs, mask = jax.tree.map(lambda array: array[None], (xs, mask))
-        mask = steps.within_lengths(mask, lengths, xs.shape[:-1], axis)
-        ys = steps.zero_padding(xs, mask)
+        mask = masking.within_lengths(mask, lengths, xs.shape[:-1], axis)
+        ys = masking.zero_padding(xs, mask)
         if rate:
             examples = masks.identify(key, ids, xs, axis)
-            positions = steps.positions(start, mask, xs.shape[:-1], axis)
+            positions = masking.positions(start, mask, xs.shape[:-1], axis)
             keys = examples.keys_below(masks.site_key(examples.key, bits.Tag.STANDALONE_DROPOUT))
             if site is not None and rate < 1:
                 auditing.note_masks(site, examples.key, keys, examples.ids, positions, mask, xs)

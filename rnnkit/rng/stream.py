@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-from rnnkit import shapes
+from rnnkit.core import validation
 from rnnkit.rng import auditing, bits
 
 _LARGEST = 2**32 - 1
@@ -186,7 +186,7 @@ def borrow(loan: Loan) -> Iterator[Stream]:
 
 def replay(seed: int | Array, step: int | Array, site: str, draw: int | Array = 0) -> Array:
     """The key that `Stream(seed, step)` gives at `site` after `draw` earlier draws there."""
-    return _draw(_root(seed, step), bits.address_of(_check_site(site)), shapes.word("draw", draw))
+    return _draw(_root(seed, step), bits.address_of(_check_site(site)), validation.word("draw", draw))
 
 
 def _check_site(site: Any) -> str:
@@ -206,7 +206,7 @@ def _root(seed: Any, step: Any) -> Array:
             raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
         seed = np.array(divmod(int(seed), 2**32), np.uint32)
     bits.check_key("seed, unless an integer,", seed)
-    return _at_step(seed, shapes.word("step", step))
+    return _at_step(seed, validation.word("step", step))
 
 
 @jax.jit

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from rnnkit import shapes
+from rnnkit.core import validation
 from rnnkit.rng import lifting
 from rnnkit.rng.stream import Draws, Ledger, Loan, Stream, lend
 
@@ -128,8 +128,8 @@ def while_loop(
 
     It reserves the draws of `max_steps` iterations, so later keys do not depend on how many ran.
     """
-    shapes.check_count("max_steps", max_steps)
-    steps = shapes.word("max_steps", max_steps)
+    validation.check_count("max_steps", max_steps)
+    steps = validation.word("max_steps", max_steps)
     with lend(stream) as lender:
         _, draws = lifting.rehearse(lifting.pure(body), lender, init)
         start = steps, _Promise(lender.loan(draws), (draws,)), init

@@ -10,7 +10,7 @@ from jax import Array
 
 from rnnkit.carry import Carry
 from rnnkit.cells import Cell
-from rnnkit.layers import RNN
+from rnnkit.layers.rnn import RNN
 from rnnkit.testing import invariance
 from rnnkit.testing.comparison import compare
 

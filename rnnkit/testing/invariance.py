@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rnnkit import backends, shapes
+from rnnkit import backends
+from rnnkit.core import validation
 from rnnkit.testing.comparison import compare, to_host
 
 
 def assert_repeatable(function: Callable[..., Any], *args: Any, repeats: int = 2) -> None:
     """`function(*args)` gives exactly the same result each time."""
-    shapes.check_count("repeats", repeats)
+    validation.check_count("repeats", repeats)
     expected = to_host(function(*args))
     for repeat in range(1, repeats + 1):
         compare(function(*args), expected, f"on repeat {repeat}", tolerance=0)

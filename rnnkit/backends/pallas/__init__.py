@@ -9,11 +9,11 @@ import math
 from jax import Array
 
 from rnnkit.backends import reference
-from rnnkit.backends.derivatives import with_backward_pass
+from rnnkit.backends.autodiff.custom_rule import with_backward_pass
+from rnnkit.backends.interface import Operands, Recurrence, Refusal, Schedule
 from rnnkit.backends.pallas import padding, tiling
 from rnnkit.backends.pallas.eligibility import refusal
 from rnnkit.backends.pallas.tiling import Tuning, tuned
-from rnnkit.backends.problem import Operands, Recurrence, Refusal, Schedule
 from rnnkit.cells import State
 
 __all__ = ["Tuning", "refusal", "run", "tuned"]

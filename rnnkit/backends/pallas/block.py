@@ -15,10 +15,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from rnnkit.backends.interface import Schedule
 from rnnkit.backends.pallas import elementwise, guard
 from rnnkit.backends.pallas.step import Constants, Step
 from rnnkit.backends.pallas.tiling import UNITS, Tiling
-from rnnkit.backends.problem import Schedule
 
 LAYOUT = plgpu.Layout.WGMMA
 SWIZZLED = plgpu.TilingTransform((8, UNITS)), plgpu.SwizzleTransform(128)

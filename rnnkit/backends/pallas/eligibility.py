@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
+from rnnkit.backends.interface import Problem
 from rnnkit.backends.machine import Machine
 from rnnkit.backends.pallas.tiling import MOST_BLOCKS, UNITS
-from rnnkit.backends.problem import Problem
 from rnnkit.cells import GRUCell, LSTMCell
 
 OLDEST_JAX = 0, 11, 2

@@ -9,9 +9,9 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from rnnkit import sharding
+from rnnkit.backends.interface import Refusal
 from rnnkit.backends.pallas.tiling import LONGEST_GRID
-from rnnkit.backends.problem import Refusal
+from rnnkit.core import sharding
 
 
 def call_kernel(kernel: Callable[..., Any], *arrays: Array) -> Any:

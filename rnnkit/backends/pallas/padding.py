@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rnnkit.backends.interface import Operands, Recurrence, Schedule
 from rnnkit.backends.pallas.tiling import Tiling
-from rnnkit.backends.problem import Operands, Recurrence, Schedule
 from rnnkit.cells import State
 
 Run = Callable[[Recurrence, Operands, Schedule], tuple[State, Array]]

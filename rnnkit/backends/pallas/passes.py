@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rnnkit.backends.interface import Operands, Recurrence, Schedule
 from rnnkit.backends.pallas import backward, forward, scaling, step
 from rnnkit.backends.pallas.block import Job
 from rnnkit.backends.pallas.step import Constants, Step
 from rnnkit.backends.pallas.tiling import Tiling
-from rnnkit.backends.problem import Operands, Recurrence, Schedule
 from rnnkit.cells import State
 
 _MATRIX = "recurrent_kernel"

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rnnkit.backends.interface import Recurrence, Schedule
 from rnnkit.backends.pallas import elementwise
-from rnnkit.backends.problem import Recurrence, Schedule
 from rnnkit.cells import Gates, State, Weights
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from rnnkit import shapes
+from rnnkit.core import validation
 
 UNITS = 64
 """The hidden units of one block: the long side of a `wgmma` instruction."""
@@ -37,7 +37,7 @@ class Tuning:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None or name != "wide_rows":
-                shapes.check_flag(name, value)
+                validation.check_flag(name, value)
 
 
 _tuning = jax.make_user_context(default_value=Tuning())

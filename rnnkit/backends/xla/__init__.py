@@ -15,8 +15,8 @@ from typing import Any
 from jax import lax
 
 from rnnkit.backends import reference
-from rnnkit.backends.derivatives import with_backward_pass
-from rnnkit.backends.problem import Operands, Recurrence, Schedule
+from rnnkit.backends.autodiff.custom_rule import with_backward_pass
+from rnnkit.backends.interface import Operands, Recurrence, Schedule
 from rnnkit.backends.xla import tuning
 from rnnkit.backends.xla.backward import backward
 from rnnkit.backends.xla.forward import forward

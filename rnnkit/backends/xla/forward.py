@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array, lax
 
 from rnnkit.backends import windows
-from rnnkit.backends.problem import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.interface import Operands, Recurrence, Schedule, spread_over_rows
 from rnnkit.backends.reference import PlainOps
 from rnnkit.backends.xla import idle, matmuls, pipeline
 from rnnkit.backends.xla.cut import Stepper

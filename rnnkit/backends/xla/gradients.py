@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rnnkit.backends import windows
-from rnnkit.backends.problem import Operands, Recurrence
+from rnnkit.backends.interface import Operands, Recurrence
 from rnnkit.backends.xla.tape import MatmulTerms, Use, unprepare
 from rnnkit.cells import Weights
 

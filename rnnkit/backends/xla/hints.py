@@ -16,7 +16,7 @@ from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from rnnkit.backends.linear import jvp_of
+from rnnkit.backends.autodiff.linear_call import jvp_of
 from rnnkit.backends.xla import calls
 
 A = TypeVar("A")

@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 
 from rnnkit.backends import windows
-from rnnkit.backends.problem import Recurrence, Schedule
+from rnnkit.backends.interface import Recurrence, Schedule
 from rnnkit.backends.xla.cut import Body, Cut
 from rnnkit.backends.xla.tuning import Tuning
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from rnnkit.backends.xla import hints
 from rnnkit.backends.xla.tuning import Tuning
 from rnnkit.cells import Weights
-from rnnkit.precision import Matmul
+from rnnkit.core.precision import Matmul
 
 _LARGE_BYTES = 8 * 2**20  # From here on, the matrix and its packed copy crowd each other out of the cache.
 _FEW_ROWS = 4

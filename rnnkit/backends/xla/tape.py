@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends import normalization
-from rnnkit.backends.problem import Recurrence, Schedule
+from rnnkit.backends.interface import Recurrence, Schedule
 from rnnkit.backends.reference import PlainOps
 from rnnkit.backends.xla.matmuls import StepMatmuls
 from rnnkit.cells import Gates, State, Weights

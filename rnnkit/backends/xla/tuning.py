@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from rnnkit.backends.problem import Operands, Recurrence
+from rnnkit.backends.interface import Operands, Recurrence
 from rnnkit.backends.xla.cut import Cut
 
 _WINDOWS = 16  # With this many, a window's buffers are small beside the tape.

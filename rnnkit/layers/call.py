@@ -1,0 +1,148 @@
+"""One checked call, as one jitted function: from a carry and flags to the layers' operands, and back."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from rnnkit.carry import Carry, fresh_carry
+from rnnkit.cells import State, checks
+from rnnkit.core import masking, sharding, validation
+from rnnkit.core.precision import cast
+from rnnkit.layers import checkpointing, dropout, stack
+from rnnkit.layers.stack import Plan, Slot, Timeline
+from rnnkit.parameters import Params
+from rnnkit.rng import auditing, masks
+
+
+class Call(NamedTuple):
+    """The arrays of a call. `mask` and `resets` have the axes of `xs` but its last."""
+
+    params: Params
+    xs: Array
+    initial_carry: Carry | None
+    seq_lengths: Array | None
+    mask: Array | None
+    resets: Array | None
+    reset_to: Carry | None
+    key: Array | None
+    example_ids: Array | None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(plan: Plan, call: Call) -> Any:
+    """The final carry, the outputs, and if the plan asks for it the carry after every step."""
+
+    def sharded_like_inputs() -> tuple[PartitionSpec, ...]:
+        spec = sharding.spec_of(call.xs)[:-1]
+        by_step = [PartitionSpec(*spec)] * (2 if plan.returns_states else 1)
+        return PartitionSpec(*validation.without(spec, plan.time_axis)), *by_step
+
+    return sharding.compiler_sharded(functools.partial(_run, plan), (call,), sharded_like_inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run_step(plan: Plan, call: Call) -> tuple[Carry, Array]:
+    """`run` for arrays that have no time axis."""
+    xs, mask, resets = jax.tree.map(lambda array: array[None], (call.xs, call.mask, call.resets))
+    final, ys = run(plan, call._replace(xs=xs, mask=mask, resets=resets))
+    return final, ys[0]
+
+
+def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
+    axis, wide, shape = plan.time_axis, plan.matmul.accumulator, call.xs.shape[:-1]
+    fresh = fresh_carry(plan.cell, len(plan.slots), validation.without(shape, axis), wide)
+    initial = call.initial_carry or fresh
+    mask = masking.within_lengths(call.mask, call.seq_lengths, shape, axis)
+    resets = (
+        None if call.resets is None else masking.within_lengths(call.resets, call.seq_lengths, shape, axis)
+    )
+    counters = dropout.Counters(
+        masking.positions(initial.position, mask, shape, axis), masking.totals(initial.segment, resets, axis)
+    )
+    examples = _identify(plan, call, counters.positions, mask)
+    timeline = stack.make_timeline(plan, mask, resets, counters)
+
+    reset_to = dict(zip(plan.slots, (call.reset_to or fresh).states, strict=True))
+    weights = {
+        slot: (_arrange(plan, slot, call.params, examples), None if resets is None else cast(state, wide))
+        for slot, state in reset_to.items()
+    }
+    states = dict(zip(plan.slots, cast(initial.states, wide), strict=True))
+    xs = call.xs if jnp.issubdtype(call.xs.dtype, jnp.floating) else cast(call.xs, wide)
+    arrays = weights, states, xs, timeline, examples
+    finals, ys, history = _run_layers(plan, *sharding.vary_over(arrays, sharding.varying_axes(arrays)))
+
+    position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
+    segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
+    carry = Carry(tuple(finals[slot] for slot in plan.slots), position, segment)
+    if not plan.returns_states:
+        return carry, ys
+    positions = counters.positions + (1 if mask is None else mask.astype(np.int32))
+    segments = jnp.broadcast_to(counters.segments, shape)
+    return carry, ys, Carry(tuple(history[slot] for slot in plan.slots), positions, segments)
+
+
+def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> masks.Examples | None:
+    """The address of each row, if the call draws masks."""
+    if call.key is None:
+        return None
+    by_example = plan.rates.by_example
+    examples = masks.identify(call.key, call.example_ids, call.xs, plan.time_axis, by_example=by_example)
+    # Weight dropout alone needs no ids. Without them, a shard or a lone row cannot say which example it is.
+    numbered = call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
+    if plan.audit_site is not None and numbered:
+        # A mask that lasts is logged at each position, so that a later chunk does not count as reuse.
+        names = tuple(name for name, _ in plan.directions)
+        for name, site in dropout.sites(plan.rates, names, examples.key).items():
+            where, keys = f"{plan.audit_site}, {name}", examples.keys_below(site)
+            auditing.note_masks(where, examples.key, keys, examples.ids, positions, mask, call.xs)
+    return examples
+
+
+def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | None) -> Any:
+    layer, direction = slot
+    # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
+    weights = cast(params[f"layer_{layer}"][plan.directions[direction][0]], plan.matmul.accumulator)
+    if examples is not None and plan.rates.weight:
+        weights = dropout.drop_weights(plan.rates, slot, plan.cell, weights, examples.key)
+    arranged = dict(plan.cell.arrange(weights))
+    checks.check_arranged(plan.cell, arranged)
+    return arranged
+
+
+def _run_layers(
+    plan: Plan, weights: Any, states: Any, xs: Array, timeline: Timeline, examples: masks.Examples | None
+) -> checkpointing.Results:
+    function, length = functools.partial(stack.run, plan), xs.shape[plan.time_axis]
+    # A length that is symbolic, under jax.export, cannot be cut into windows.
+    if plan.checkpoint_every is None or not isinstance(length, int) or length <= plan.checkpoint_every:
+        return function(weights, states, xs, timeline, examples)
+
+    # Layers that run one way go through each window together, so nothing between them spans the sequence.
+    stages = [[plan.slots]]
+    if len(plan.directions) > 1:
+        stages = [
+            [[slot] for slot in pair] for _, pair in itertools.groupby(plan.slots, lambda slot: slot[0])
+        ]
+    reverse = [reverse for _, reverse in plan.directions]
+    finals: dict[Slot, State] = {}
+    history: dict[Slot, State] = {}
+    for stage in stages:
+        sweeps = [
+            checkpointing.Sweep(*({slot: tree[slot] for slot in slots} for tree in (weights, states)))
+            for slots in stage
+        ]
+        results = checkpointing.run(
+            function, plan.checkpoint_every, plan.time_axis, reverse, (sweeps, xs), (timeline, examples)
+        )
+        xs = results.ys
+        for state, past in zip(results.state, results.history, strict=True):
+            finals |= state
+            history |= past
+    return checkpointing.Results(finals, xs, history)

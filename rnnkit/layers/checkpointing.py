@@ -1,0 +1,139 @@
+"""Keeps only the state at the start of each window of time, and recomputes the rest in the backward pass.
+
+A scan of `jax.checkpoint` would do that too, but it copies the inputs, the outputs and their cotangents
+into and out of a stack of windows. Here windows are read and written in place.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rnnkit.backends import windows
+from rnnkit.backends.autodiff.custom_rule import with_backward_pass
+
+
+class Results(NamedTuple):
+    state: Any
+    ys: Array
+    history: Any
+    """Further arrays with a time axis."""
+
+
+Function = Callable[..., Results]
+"""`(weights, state, xs, timed, fixed)`. The last two have no derivative, and `timed` has a time axis."""
+
+
+class Sweep(NamedTuple):
+    """One pass over the inputs, in one direction."""
+
+    weights: Any
+    state: Any
+
+
+def run(
+    function: Function,
+    every: int,
+    time_axis: int,
+    reverse: Sequence[bool],
+    operands: tuple[Sequence[Sweep], Array],
+    constants: tuple[Any, Any],
+) -> Results:
+    """`function` for each sweep over `xs`: lists of their states and histories, and `ys` side by side."""
+    loops = _Loops(jax.jit(function), every, time_axis, tuple(reverse))
+    return with_backward_pass(forward=loops.forward, backward=loops.backward, plain=loops.whole)(
+        operands, constants
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loops:
+    function: Function
+    every: int
+    time_axis: int
+    reverse: tuple[bool, ...]
+
+    def whole(self, operands: Any, constants: Any) -> Results:
+        sweeps, xs = operands
+        states, ys, histories = zip(*(self.function(*sweep, xs, *constants) for sweep in sweeps), strict=True)
+        return Results(list(states), jnp.concatenate(ys, axis=-1), list(histories))
+
+    def forward(self, operands: Any, constants: Any, *, taped: bool) -> tuple[Results, Any]:
+        (sweeps, xs), (timed, fixed) = operands, constants
+        steps = xs.shape[self.time_axis]
+
+        def run_window(weights: Any, column: int, length: int, start: Array, carry: Any) -> Any:
+            (state, ys, history), tape = carry
+            tape = windows.write_window(tape, jax.tree.map(lambda a: a[None], state), start // self.every)
+            new = self.function(weights, state, *self._read((xs, timed), start, length), fixed)
+            ys, history = self._write(ys, new.ys, start, column), self._write(history, new.history, start)
+            return Results(new.state, ys, history), tape
+
+        first_xs, first_timed = self._read((xs, timed), 0, self.every)
+        types = jax.eval_shape(self.whole, (sweeps, first_xs), (first_timed, fixed))
+        like = jax.tree.leaves(sweeps[0].state)[0]
+        ys, blanks = windows.allocate_like((types.ys, types.history), steps, like, self.time_axis)
+        states, histories, tapes = [], [], []
+        for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
+            body = functools.partial(run_window, sweep.weights, index * ys.shape[-1] // len(sweeps))
+            tape = windows.allocate(sweep.state, -(-steps // self.every), after=like)
+            carry = Results(sweep.state, ys, blanks[index]), tape
+            for run in windows.runs_of(self.every, steps, reverse):
+                carry = run.loop(body, carry, reverse)
+            (state, ys, history), tape = carry
+            states.append(state)
+            histories.append(history)
+            tapes.append(tape)
+        return Results(states, ys, histories), tapes if taped else None
+
+    def backward(self, operands: Any, constants: Any, tapes: Any, d_results: Results) -> Any:
+        (sweeps, xs), (timed, fixed) = operands, constants
+        width = d_results.ys.shape[-1] // len(sweeps)
+
+        def run_window(index: int, length: int, start: Array, carry: Any) -> Any:
+            (d_weights, d_state), d_xs = carry
+            window, now, d_ys, d_history, d_earlier = self._read(
+                (xs, timed, d_results.ys, d_results.history[index], d_xs), start, length
+            )
+            state = windows.read(tapes[index], start // self.every)
+            _, pull = jax.vjp(
+                lambda *args: self.function(*args, now, fixed), sweeps[index].weights, state, window
+            )
+            d_ys = lax.slice_in_dim(d_ys, index * width, (index + 1) * width, axis=-1)
+            more, d_state, d_window = pull(Results(d_state, d_ys, d_history))
+            d_xs = self._write(d_xs, d_window + d_earlier if index else d_window, start)
+            return Sweep(jax.tree.map(jnp.add, d_weights, more), d_state), d_xs
+
+        # Allocated this late, d_xs can take the place of the outputs.
+        steps, d_y = xs.shape[self.time_axis], windows.read(d_results.ys, 0, self.time_axis)
+        d_sweeps, d_xs = [], windows.allocate_like(xs, steps, d_y, self.time_axis)
+        for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
+            carry = Sweep(jax.tree.map(jnp.zeros_like, sweep.weights), d_results.state[index]), d_xs
+            for run in windows.runs_of(self.every, steps, not reverse):
+                carry = run.loop(functools.partial(run_window, index), carry, not reverse)
+            d_sweep, d_xs = carry
+            d_sweeps.append(d_sweep)
+        return d_sweeps, d_xs
+
+    def _read(self, arrays: Any, start: Array | int, length: int) -> Any:
+        def read(array: Array) -> Array:
+            if array.shape[self.time_axis] == 1:  # The same at every step.
+                return array
+            return lax.dynamic_slice_in_dim(
+                array, start, length, self.time_axis, allow_negative_indices=False
+            )
+
+        return jax.tree.map(read, arrays)
+
+    def _write(self, buffers: Any, parts: Any, start: Array, column: int = 0) -> Any:
+        def write(buffer: Array, part: Array) -> Array:
+            corner = [start if axis == self.time_axis else jnp.int32(0) for axis in range(buffer.ndim - 1)]
+            return lax.dynamic_update_slice(
+                buffer, part, (*corner, jnp.int32(column)), allow_negative_indices=False
+            )
+
+        return jax.tree.map(write, buffers, parts)

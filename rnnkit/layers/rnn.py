@@ -1,0 +1,363 @@
+"""The functional layers: options, `init`, `apply` and `step`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from rnnkit import backends, parameters
+from rnnkit.carry import Carry, check_carry, fresh_carry, placed_like
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks
+from rnnkit.core import callers, validation
+from rnnkit.core.precision import Matmul, accumulation_dtype, common_dtype, enabled
+from rnnkit.core.validation import ArrayOrList
+from rnnkit.layers import dropout, stack
+from rnnkit.layers.call import Call, run, run_step
+from rnnkit.parameters import Initializer, Params
+from rnnkit.rng import auditing, bits, masks
+
+_RATES = "dropout_rate", "input_dropout_rate", "recurrent_dropout_rate", "weight_dropout_rate", "zoneout_rate"
+
+
+@dataclasses.dataclass(frozen=True)
+class RNN:
+    """A stack of recurrent layers. It is frozen and hashable, and holds no arrays.
+
+    Attributes:
+        cell: The gate maths, such as `LSTMCell(256)`.
+        num_layers: How many layers are stacked.
+        bidirectional: Runs both directions and concatenates their outputs, forward first.
+        reverse: Runs from the last step to the first. Outputs still line up with inputs.
+        use_bias: Whether the cell's biases exist.
+        kernel_init: Draws the input kernel, one gate at a time, in float32 or wider.
+        recurrent_kernel_init: Likewise for the recurrent kernel.
+        bias_init: Likewise for the biases.
+        dropout_rate: Dropout between layers.
+        input_dropout_rate: Dropout on the first layer's input.
+        dropout_mode: For those two. `"step"` draws a new mask at each step, `"sequence"` one for all steps.
+        recurrent_dropout_rate: Dropout on `h` as it enters the recurrent matmul, one mask for each sequence.
+        weight_dropout_rate: DropConnect on the recurrent kernel, one mask for the whole batch.
+        zoneout_rate: The probability that a unit of the state keeps its old value at a step. A deterministic
+            call takes the expectation.
+        truncate_every: No gradient passes through the state after every so many real steps of a call.
+        checkpoint_every: The backward pass recomputes windows of this many steps, to save memory.
+        dtype: The type of matmul operands and outputs; by default that of inputs and parameters together.
+            Sums, gates and state are always float32 or wider.
+        param_dtype: The type that `init` gives the parameters.
+        precision: The matmul precision, as in `jax.lax.dot_general`.
+        implementation: `"xla"`, `"pallas"`, `"cudnn"` or `"reference"` runs that path, or raises with the
+            reason. None picks the fastest verified one.
+    """
+
+    cell: Cell
+    _: dataclasses.KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    reverse: bool = False
+    use_bias: bool = True
+    kernel_init: Initializer = parameters.lecun_normal
+    recurrent_kernel_init: Initializer = parameters.orthogonal
+    bias_init: Initializer = jax.nn.initializers.zeros
+    dropout_rate: float = 0.0
+    input_dropout_rate: float = 0.0
+    dropout_mode: Literal["step", "sequence"] = "step"
+    recurrent_dropout_rate: float = 0.0
+    weight_dropout_rate: float = 0.0
+    zoneout_rate: float = 0.0
+    truncate_every: int | None = None
+    checkpoint_every: int | None = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
+    implementation: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.check_declarations(self.cell)
+        validation.check_count("num_layers", self.num_layers)
+        for name in ("bidirectional", "reverse", "use_bias"):
+            validation.check_flag(name, getattr(self, name))
+        for role, initializer in self.initializers.items():
+            if not callable(initializer):
+                raise TypeError(f"{role}_init must be a function of (key, shape, dtype), got {initializer!r}")
+        for name in _RATES:
+            validation.check_rate(name, getattr(self, name))
+        validation.check_choice("dropout_mode", self.dropout_mode, ("step", "sequence"))
+        for name in ("truncate_every", "checkpoint_every"):
+            if getattr(self, name) is not None:
+                validation.check_count(name, getattr(self, name))
+        for name in ("recurrent_dropout_rate", "weight_dropout_rate"):
+            if getattr(self, name) and not dropout.recurrent_kernels(self.cell):
+                raise ValueError(
+                    f"{name} needs a weight with the role 'recurrent_kernel'; {self.cell} has none"
+                )
+        validation.check_choice("implementation", self.implementation, (None, *backends.BACKENDS))
+        validation.check_precision(self.precision)
+        # One spelling of each type, so that equal layers hash equally.
+        object.__setattr__(self, "param_dtype", validation.float_dtype("param_dtype", self.param_dtype))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", validation.float_dtype("dtype", self.dtype))
+        if self.bidirectional and self.reverse:
+            raise ValueError("bidirectional=True already runs in reverse; leave reverse=False")
+        if self.dropout_rate and self.num_layers == 1:
+            callers.warn(
+                "dropout_rate acts between layers, so it does nothing with num_layers=1. For dropout on the "
+                "input, use input_dropout_rate."
+            )
+
+    @property
+    def out_features(self) -> int:
+        """The width of the outputs."""
+        return self.cell.state_features()["h"] * len(self._directions)
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether a call needs `key` or `deterministic=True`."""
+        return any(getattr(self, name) for name in _RATES)
+
+    @property
+    def initializers(self) -> dict[str, Initializer]:
+        """The initialiser for each role that a weight can have."""
+        return {role: getattr(self, f"{role}_init") for role in ("kernel", "recurrent_kernel", "bias")}
+
+    def layout(self, in_features: int) -> parameters.Layout:
+        """The parameter tree, with a description in place of each array."""
+        layout = {}
+        for layer in range(self.num_layers):
+            weights = self.cell.weights(self.out_features if layer else in_features)
+            weights = {name: w for name, w in weights.items() if self.use_bias or w.role != "bias"}
+            layout[f"layer_{layer}"] = {direction: weights for direction, _ in self._directions}
+        return layout
+
+    def init(self, key: Array, in_features: int) -> Params:
+        """Initial parameters for inputs of width `in_features`, as nested dicts of arrays."""
+        bits.check_key("key", key)
+        validation.check_count("in_features", in_features)
+        return parameters.draw(self.layout(in_features), key, self.initializers, self.param_dtype)
+
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int], *, like: ArrayLike | None = None, **parts: ArrayLike | None
+    ) -> Carry:
+        """The cell's initial state, or `h=` and `c=` shaped `[layers * directions, *batch, features]`.
+
+        `lax.scan` needs a carry to start with the type that it will have. For that, `like` takes an input
+        `[*batch, ...]`, from which the carry gets its sharding and, if that is float64, its precision.
+        """
+        shape = validation.batch_shape(batch_shape)
+        dtypes = [self.param_dtype if self.dtype is None else self.dtype]
+        example = None if like is None else validation.real_array("like", like)
+        if example is not None and self.dtype is None and jnp.issubdtype(example.dtype, jnp.floating):
+            dtypes.append(example.dtype)
+        dtype = enabled(accumulation_dtype(*dtypes))
+        carry = fresh_carry(self.cell, self._num_states, shape, dtype).replace(**parts)
+        return placed_like(carry, example)
+
+    def apply(
+        self,
+        params: Params,
+        xs: ArrayOrList,
+        *,
+        initial_carry: Carry | None = None,
+        seq_lengths: ArrayOrList | None = None,
+        mask: ArrayOrList | None = None,
+        resets: ArrayOrList | None = None,
+        reset_to: Carry | None = None,
+        time_major: bool = False,
+        key: Array | None = None,
+        deterministic: bool = False,
+        example_ids: ArrayOrList | None = None,
+        return_states: bool = False,
+    ) -> Any:
+        """Runs whole sequences.
+
+        Args:
+            params: From `init`.
+            xs: `[*batch, T, F]`, with any number of batch axes.
+            initial_carry: By default the cell's initial state, which for the built-in cells is zeros.
+            seq_lengths: `[*batch]`. Steps from here on are padding. Traced values are clamped to `[0, T]`.
+            mask: `[*batch, T]`, true at real steps. Other steps output 0 and leave the state untouched.
+            resets: `[*batch, T]`, true where a new segment starts.
+            reset_to: The carry whose state a reset restores. By default the cell's initial state.
+            time_major: T is the first axis of `xs`, `mask`, `resets` and the outputs.
+            key: One JAX key, for dropout.
+            deterministic: Turns dropout off.
+            example_ids: `[*batch]`, which example each row is, for dropout. By default the row's number.
+            return_states: Also returns the carry after every step.
+
+        Returns:
+            The final carry, and outputs of shape `[*batch, T, out_features]`. With `return_states`, a third
+            result is a carry whose batch axes are those of `xs` but its last.
+        """
+        validation.check_flag("return_states", return_states)
+        validation.check_flag("time_major", time_major)
+        inputs = validation.real_array("xs", xs)
+        if inputs.ndim < 2:
+            raise ValueError(
+                f"xs must have shape [*batch, T, F], at least two axes, but has shape {inputs.shape}"
+            )
+        time_axis = 0 if time_major else inputs.ndim - 2
+        batch_shape = validation.without(inputs.shape[:-1], time_axis)
+        call = Call(
+            params=self._check_params(params, inputs),
+            xs=inputs,
+            initial_carry=self._check_carry("initial_carry", initial_carry, batch_shape),
+            seq_lengths=validation.lengths(seq_lengths, inputs, time_axis),
+            mask=validation.step_flags("mask", mask, inputs),
+            resets=validation.step_flags("resets", resets, inputs),
+            reset_to=self._check_carry("reset_to", reset_to, batch_shape),
+            **self._check_dropout(key, deterministic, example_ids, batch_shape),
+        )
+        return run(self._plan(call, time_axis, bool(return_states)), call)
+
+    def step(
+        self,
+        params: Params,
+        carry: Carry,
+        x: ArrayOrList,
+        *,
+        mask: ArrayOrList | None = None,
+        reset: ArrayOrList | None = None,
+        reset_to: Carry | None = None,
+        key: Array | None = None,
+        deterministic: bool = False,
+        example_ids: ArrayOrList | None = None,
+    ) -> tuple[Carry, Array]:
+        """One time step of `apply`: `x` is `[*batch, F]`, and `mask` and `reset` are `[*batch]`.
+
+        Pass the same `key` at every step to get the masks of `apply`. The carry counts the steps.
+        """
+        if self.bidirectional or self.reverse:
+            kind = "bidirectional" if self.bidirectional else "reverse"
+            raise ValueError(f"step cannot run a {kind} layer, which needs later inputs first. Use apply.")
+        inputs = validation.features_last("x", x)
+        batch_shape = inputs.shape[:-1]
+        check_carry("carry", carry, self.cell.state_features(), self._num_states, batch_shape)
+        call = Call(
+            params=self._check_params(params, inputs),
+            xs=inputs,
+            initial_carry=carry,
+            seq_lengths=None,
+            mask=validation.step_flags("mask", mask, inputs),
+            resets=validation.step_flags("reset", reset, inputs),
+            reset_to=self._check_carry("reset_to", reset_to, batch_shape),
+            **self._check_dropout(key, deterministic, example_ids, batch_shape),
+        )
+        return run_step(self._plan(call, time_axis=0), call)
+
+    @property
+    def _directions(self) -> tuple[tuple[str, bool], ...]:
+        if self.bidirectional:
+            return ("forward", False), ("backward", True)
+        return (("forward", bool(self.reverse)),)
+
+    @property
+    def _num_states(self) -> int:
+        return self.num_layers * len(self._directions)
+
+    def _check_params(self, params: Params, inputs: Array) -> Params:
+        return parameters.check(params, self.layout(inputs.shape[-1]), inputs.shape[-1])
+
+    def _check_carry(self, name: str, given: Carry | None, batch_shape: validation.Shape) -> Carry | None:
+        if given is not None:
+            check_carry(name, given, self.cell.state_features(), self._num_states, batch_shape)
+        return given
+
+    def _check_dropout(
+        self, key: Array | None, deterministic: bool, example_ids: Any, batch_shape: validation.Shape
+    ) -> dict[str, Any]:
+        """The key and the ids, or None for both when nothing is dropped."""
+        validation.check_flag("deterministic", deterministic)
+        active = self.has_dropout and not deterministic
+        by_example = active and self._rates(deterministic=False).by_example
+        ids = masks.check(key, example_ids, batch_shape, active=active, by_example=by_example)
+        return {"key": key if active else None, "example_ids": ids}
+
+    def _rates(self, deterministic: bool) -> dropout.Rates:
+        if deterministic:
+            return dropout.Rates((0.0,) * self.num_layers, zoneout=float(self.zoneout_rate))
+        return dropout.Rates(
+            inputs=(float(self.input_dropout_rate), *[float(self.dropout_rate)] * (self.num_layers - 1)),
+            per_sequence=self.dropout_mode == "sequence",
+            recurrent=float(self.recurrent_dropout_rate),
+            weight=float(self.weight_dropout_rate),
+            zoneout=float(self.zoneout_rate),
+        )
+
+    def _plan(self, call: Call, time_axis: int, returns_states: bool = False) -> stack.Plan:
+        operand = enabled(common_dtype(call.xs, call.params) if self.dtype is None else self.dtype)
+        states = jax.tree.leaves(call.initial_carry.states) if call.initial_carry else []
+        accumulator = accumulation_dtype(operand, *(enabled(state.dtype) for state in states))
+        matmul = Matmul(operand, accumulator, self.precision)
+        rates = self._rates(deterministic=call.key is None)
+        in_loop = {
+            "recurrent_dropout_rate": rates.recurrent,
+            "zoneout_rate": rates.zoneout,
+            "truncate_every": self.truncate_every,
+            "return_states": returns_states,
+        }
+        step_options = tuple(name for name, value in in_loop.items() if value)
+        problem = backends.Problem(self.cell, matmul, call.xs.shape, call.resets is not None, step_options)
+        return stack.Plan(
+            cell=self.cell,
+            directions=self._directions,
+            rates=rates,
+            truncate_every=self.truncate_every and int(self.truncate_every),
+            checkpoint_every=self.checkpoint_every and int(self.checkpoint_every),
+            returns_states=returns_states,
+            matmul=matmul,
+            implementation=backends.choose(self.implementation, problem),
+            time_axis=time_axis,
+            audit_site=auditing.current_site(),
+        )
+
+
+def LSTM(features: int, **options: Any) -> RNN:
+    """`RNN(LSTMCell(features, ...), ...)`, from the keywords of both."""
+    return _shorthand(LSTMCell, features, options)
+
+
+def GRU(features: int, **options: Any) -> RNN:
+    """`RNN(GRUCell(features, ...), ...)`, from the keywords of both."""
+    return _shorthand(GRUCell, features, options)
+
+
+def Elman(features: int, **options: Any) -> RNN:
+    """`RNN(ElmanCell(features, ...), ...)`, from the keywords of both."""
+    return _shorthand(ElmanCell, features, options)
+
+
+def keywords_of(cls: Any) -> list[dataclasses.Field[Any]]:
+    """The keyword options of a cell class, or of `RNN`."""
+    return [field for field in dataclasses.fields(cls) if field.kw_only]
+
+
+def options_of(rnn: Any) -> dict[str, Any]:
+    """The keywords that make this layer from its cell."""
+    if not isinstance(rnn, RNN):
+        raise TypeError(f"rnn must be a functional layer, such as rnnkit.LSTM(256), got {rnn!r}")
+    return {field.name: getattr(rnn, field.name) for field in keywords_of(RNN)}
+
+
+def check_step_can_draw(rnn: RNN, deterministic: bool) -> None:
+    """Refuses a module's `step` that would draw a new key where a mask has to last."""
+    validation.check_flag("deterministic", deterministic)
+    rates = rnn._rates(deterministic)
+    if (rates.per_sequence and any(rates.inputs)) or rates.recurrent or rates.weight:
+        raise ValueError(
+            "this layer has masks that last for a whole sequence, and a new key at each step would change "
+            "them: pass the same key= to every step, or deterministic=True to turn dropout off"
+        )
+
+
+def make_cell(cls: type[Cell], features: int, options: dict[str, Any]) -> Cell:
+    """A cell with those of `options` that are its own. They are removed from `options`."""
+    names = [field.name for field in keywords_of(cls) if field.name in options]
+    return cls(features, **{name: options.pop(name) for name in names})
+
+
+def _shorthand(cls: type[Cell], features: int, options: dict[str, Any]) -> RNN:
+    cell = make_cell(cls, features, options)
+    return RNN(cell, **options)

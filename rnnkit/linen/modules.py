@@ -1,0 +1,172 @@
+"""The module classes, which wrap a functional layer."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+from jax import Array
+from jax.typing import ArrayLike
+
+import rnnkit.serialization  # noqa: F401
+from rnnkit import layers, parameters
+from rnnkit.carry import Carry
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.core import validation
+from rnnkit.linen.keys import own_key
+
+
+def _fields(cls: Any, *more: tuple[str, Any, Any]) -> Any:
+    """Linen clones and hashes modules by their fields, so each keyword of a layer or cell becomes one."""
+    fields = [(field.name, field.type, field.default) for field in layers.keywords_of(cls)]
+    return dataclasses.make_dataclass(f"_{cls.__name__}Options", [*more, *fields], kw_only=True)
+
+
+_Options: Any = _fields(
+    layers.RNN, ("deterministic", bool, False), ("return_carry", bool, False), ("return_states", bool, False)
+)
+_LSTMOptions: Any = _fields(LSTMCell)
+_GRUOptions: Any = _fields(GRUCell)
+_ElmanOptions: Any = _fields(ElmanCell)
+
+
+class _Layer(nn.Module, _Options):
+    def __post_init__(self) -> None:
+        self.functional()  # Bad options fail where the module is made.
+        super().__post_init__()
+
+    @nn.nowrap
+    def functional(self) -> layers.RNN:
+        """The functional layer that this module runs."""
+        return layers.RNN(self._make_cell(), **self._keywords(layers.RNN))
+
+    @nn.nowrap
+    def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
+        """See `rnnkit.RNN.initialize_carry`. It needs no variables."""
+        return self.functional().initialize_carry(batch_shape, **parts)
+
+    def __call__(
+        self,
+        xs: validation.ArrayOrList,
+        *,
+        return_carry: bool | None = None,
+        return_states: bool | None = None,
+        key: Array | None = None,
+        deterministic: bool | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """The outputs, or `(carry, outputs)` with `return_carry`. Takes the keywords of `rnnkit.RNN.apply`.
+
+        With `return_states` it returns all three results of `apply`. Without `key`, each call draws
+        a new one from the `"dropout"` stream.
+        """
+        return_carry = self.return_carry if return_carry is None else return_carry
+        validation.check_flag("return_carry", return_carry)
+        rnn, inputs = self.functional(), validation.features_last("xs", xs)
+        params = self._params(rnn, inputs.shape[-1])
+        return_states = self.return_states if return_states is None else return_states
+        dropout = self._dropout(rnn, key, deterministic)
+        results = rnn.apply(params, inputs, return_states=return_states, **dropout, **keywords)
+        return results if return_carry or return_states else results[1]
+
+    def step(
+        self,
+        carry: Carry,
+        x: validation.ArrayOrList,
+        *,
+        key: Array | None = None,
+        deterministic: bool | None = None,
+        **keywords: Any,
+    ) -> tuple[Carry, Array]:
+        """One time step. Takes the keywords of `rnnkit.RNN.step`."""
+        rnn, inputs = self.functional(), validation.features_last("x", x)
+        if key is None and not self.is_initializing():
+            layers.check_step_can_draw(rnn, self.deterministic if deterministic is None else deterministic)
+        params = self._params(rnn, inputs.shape[-1])
+        return rnn.step(params, carry, inputs, **self._dropout(rnn, key, deterministic), **keywords)
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def _keywords(self, cls: Any) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in layers.keywords_of(cls)}
+
+    @nn.compact
+    def _params(self, rnn: layers.RNN, in_features: int) -> parameters.Params:
+        def draw(layout: Any, key: Array) -> Any:
+            return parameters.draw(layout, own_key(self, key, "params"), rnn.initializers, rnn.param_dtype)
+
+        if self.has_variable("params", f"layer_{rnn.num_layers}"):
+            raise ValueError(f"the variables hold more layers than num_layers={rnn.num_layers}")
+        # `param` would trace the initialisers on every call, to check shapes that `apply` checks anyway.
+        return {
+            name: nn.meta.unbox(self.get_variable("params", name))
+            if self.has_variable("params", name)
+            else self.param(name, functools.partial(draw, layout))
+            for name, layout in rnn.layout(in_features).items()
+        }
+
+    @nn.nowrap
+    def _dropout(self, rnn: layers.RNN, key: Array | None, deterministic: bool | None) -> dict[str, Any]:
+        deterministic = self.deterministic if deterministic is None else deterministic
+        validation.check_flag("deterministic", deterministic)
+        wanted = key is None and rnn.has_dropout and not deterministic
+        # nn.jit replays the number of draws that it saw first, whatever the arguments are now. So every
+        # call draws once, used or not. As for nn.Dropout, `init` may fall back on the "params" stream.
+        if self.has_rng("dropout") or (wanted and self.has_rng("params") and self.is_initializing()):
+            drawn = self.make_rng("dropout")
+            key = own_key(self, drawn, "dropout" if self.has_rng("dropout") else "params") if wanted else key
+        elif wanted:
+            raise ValueError(
+                f"{'/'.join(self.path) or type(self).__name__} has dropout: pass rngs={{'dropout': key}} to "
+                "apply or key= to the layer to train, or deterministic=True to turn dropout off"
+            )
+        return {"key": key, "deterministic": deterministic}
+
+
+class RNN(_Layer):
+    """`rnnkit.RNN` as a module, with the same keywords. Its flags set defaults for calls."""
+
+    cell: Cell
+
+    @classmethod
+    def from_functional(cls, rnn: layers.RNN, **changes: Any) -> "RNN":
+        """The module that runs `rnn`. Its variables are `{"params": params}`."""
+        return cls(rnn.cell, **layers.options_of(rnn) | changes)
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return self.cell
+
+
+class LSTM(_Layer, _LSTMOptions):
+    """`rnnkit.LSTM` as a module."""
+
+    features: int
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return LSTMCell(self.features, **self._keywords(LSTMCell))
+
+
+class GRU(_Layer, _GRUOptions):
+    """`rnnkit.GRU` as a module."""
+
+    features: int
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return GRUCell(self.features, **self._keywords(GRUCell))
+
+
+class Elman(_Layer, _ElmanOptions):
+    """`rnnkit.Elman` as a module."""
+
+    features: int
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell:
+        return ElmanCell(self.features, **self._keywords(ElmanCell))

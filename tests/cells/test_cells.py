@@ -1,0 +1,163 @@
+"""Users' own cells."""
+
+import dataclasses
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rnnkit
+from tests.support.cells import MinGRUCell, OddCell, SLSTMCell
+from tests.support.helpers import KEY, REGULARIZED, assert_close, assert_equal, normal, random_params, score
+
+XS = normal(0, 2, 6, 3)
+
+
+def cell_with(update=None, **members):
+    def plain(self, state, inputs, vectors, ops):
+        total = inputs[0] + ops.dot("recurrent_kernel", state["h"], 1)[0]
+        return {"h": ops.tanh(total)} if update is None else update(total, ops)
+
+    return type("Mine", (rnnkit.Cell,), {"gates": 1, "update": plain} | members)(4)
+
+
+@pytest.mark.parametrize("cell", [MinGRUCell(4), OddCell(4)], ids=lambda cell: type(cell).__name__)
+def test_unusual_cells_are_valid(cell):
+    rnnkit.testing.assert_valid_cell(cell)
+
+
+@jax.custom_jvp
+def wrong_slope(x):
+    return jnp.tanh(x)
+
+
+wrong_slope.defjvps(lambda tangent, result, x: tangent)
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (lambda a, ops: {"h": ops.tanh(a - a.mean(0, keepdims=True))}, "in microbatches"),
+        (lambda a, ops: {"h": wrong_slope(a)}, "from finite differences"),
+        (lambda a, ops: {"h": jnp.log(a)}, "is not finite"),
+    ],
+    ids=["mixes rows", "wrong derivative", "nan"],
+)
+def test_a_faulty_cell_is_found(update, message):
+    with pytest.raises(AssertionError, match=message):
+        rnnkit.testing.assert_valid_cell(cell_with(update))
+
+
+def test_an_odd_cell_takes_every_regulariser():
+    def gradients(implementation):
+        rnn = rnnkit.RNN(OddCell(4), checkpoint_every=4, implementation=implementation, **REGULARIZED)
+        return jax.jit(jax.grad(lambda params: score(rnn.apply(params, XS, key=KEY))))(random_params(rnn, 3))
+
+    assert_close(gradients(None), gradients("reference"))
+
+
+def test_a_cells_own_initial_state_starts_and_restarts_a_sequence():
+    rnn = rnnkit.RNN(OddCell(4), num_layers=2)
+    params, start = random_params(rnn, 3), rnn.initialize_carry(2)
+    assert_equal((start.memory, start.h), (np.full((2, 2, 2), 0.5), np.zeros((2, 2, 4))))
+    assert_equal(
+        pickle.loads(pickle.dumps(start)).replace(memory=start.h[..., :2]).memory, np.zeros((2, 2, 2))
+    )
+    ys = rnn.apply(params, XS, resets=np.tile(np.arange(6) == 3, (2, 1)))[1]
+    assert_close(ys[:, 3:], rnn.apply(params, XS[:, 3:], initial_carry=start)[1])
+
+
+def test_both_flax_wrappers_run_a_users_cell():
+    layer = rnnkit.linen.RNN(SLSTMCell(4), bidirectional=True)
+    variables = layer.init(KEY, XS)
+    expected = layer.functional().apply(variables["params"], XS)
+    assert_equal(layer.apply(variables, XS, return_carry=True), expected)
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    module = rnnkit.nnx.RNN(3, SLSTMCell(4), bidirectional=True, rngs=nnx.Rngs(0))
+    nnx.update(module, variables["params"])
+    assert_equal(module(XS, return_carry=True), expected)
+
+
+class HidesASetting(MinGRUCell):
+    def __init__(self, features, leak):
+        super().__init__(features)
+        self.leak = leak
+
+
+@dataclasses.dataclass(frozen=True)
+class HoldsAList(MinGRUCell):
+    leaks: list
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: HidesASetting(4, 0.5), r"attributes \['leak'\], which its == ignores"),
+        (lambda: HoldsAList(4, [0.5]), "HoldsAList must be hashable"),
+        (lambda: cell_with(gates=None), "Mine.gates must be an integer"),
+        (lambda: cell_with(state_features=lambda self: {"y": 4}), "must name 'h'"),
+        (lambda: cell_with(state_features=lambda self: {"h": 4, "position": 1}), "and none of"),
+        (lambda: cell_with(initial_state=lambda self: {"n": 1}), r"initial_state\(\) names \['n'\]"),
+        (lambda: cell_with(weights=lambda self, n: {}), "must have a 'kernel'"),
+        (lambda: cell_with(weights=lambda self, n: {"w": rnnkit.Weight("one", (4,))}), "the role of"),
+        (
+            lambda: cell_with(weights=lambda self, n: {"w": rnnkit.Weight("ones", (4, 4, 4))}),
+            "one or two axes",
+        ),
+        (
+            lambda: cell_with(weights=lambda self, n: {"u": rnnkit.Weight("recurrent_kernel", (4,))}),
+            "a matrix",
+        ),
+        (lambda: cell_with(arrange=lambda self, params: params | {"s": 2.0}), r"unlike \['s'\]"),
+        (lambda: cell_with(prepare=lambda self, x, *_: (x[0][..., :1],)), "prepare must keep the shapes"),
+        (
+            lambda: cell_with(prepare=lambda self, x, _, ops: ops.dot("recurrent_kernel", x[0], 1)),
+            "Only update",
+        ),
+        (lambda: cell_with(lambda a, ops: (a, a)), "update must return a dict .* but returned a tuple"),
+        (lambda: cell_with(lambda a, ops: {"h": a[..., :1]}), r"returned {'h': 'float32\[2, 1\]'}"),
+        (
+            lambda: cell_with(lambda a, ops: {"h": ops.dot("U", a, 1)[0]}),
+            "multiplies by 'U', but its matrices",
+        ),
+    ],
+)
+def test_a_broken_rule_is_named(make, message):
+    def run():
+        rnn = rnnkit.RNN(make())
+        rnn.apply(random_params(rnn, 3), XS)
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        run()
+
+
+@pytest.mark.parametrize("rate", ["recurrent_dropout_rate", "weight_dropout_rate"])
+def test_dropout_with_nothing_to_act_on_is_refused(rate):
+    with pytest.raises(ValueError, match=f"{rate} needs a weight with the role 'recurrent_kernel'"):
+        rnnkit.RNN(MinGRUCell(4), **{rate: 0.1})
+
+
+def test_recurrent_dropout_that_would_miss_a_renamed_matrix_is_refused():
+    class Renaming(rnnkit.GRUCell):
+        def recurrent_matrices(self):
+            return ("other_kernel",)
+
+    rnn = rnnkit.RNN(Renaming(4), recurrent_dropout_rate=0.5)
+    with pytest.raises(
+        ValueError, match=r"multiplies by \['recurrent_kernel'\]. Override recurrent_matrices"
+    ):
+        rnn.apply(random_params(rnn, 3), XS, key=KEY)
+
+
+def test_a_constant_part_of_the_state_runs_under_shard_map():
+    rnn = rnnkit.RNN(
+        cell_with(
+            lambda a, ops: {"h": a, "one": jnp.ones(a.shape)}, state_features=lambda self: {"h": 4, "one": 4}
+        )
+    )
+    params, rows = random_params(rnn, 3), jax.sharding.PartitionSpec("data")
+    gradient = jax.grad(lambda xs: score(rnn.apply(params, xs)))
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    assert_close(jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows))(XS), gradient(XS))

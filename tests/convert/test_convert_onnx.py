@@ -1,0 +1,396 @@
+"""To and from ONNX, against onnxruntime, and ONNX's reference for the layout that onnxruntime lacks."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import rnnkit
+from rnnkit.convert import from_onnx, to_onnx
+from tests.support.convert_helpers import BATCH, IN, LENGTHS, STEPS, WIDTH, XS, dtypes, random_layer, run
+from tests.support.helpers import LAYERS, assert_close, assert_equal, normal, random_params, random_parts
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+helper = onnx.helper
+make_node = helper.make_node
+
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+KINDS = {
+    "lstm": ("LSTM", {}),
+    "peepholes": ("LSTM", {"peepholes": True}),
+    "gru": ("GRU", {"linear_before_reset": 1}),
+    "gru_before": ("GRU", {}),
+    "tanh": ("RNN", {}),
+    "relu": ("RNN", {"relu": True}),
+}
+DIRECTIONS = ["forward", "reverse", "bidirectional"]
+
+
+def serve(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def constant(name, value):
+    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(np.asarray(value)))
+
+
+def recurrent(
+    operator, name, x="X", extra=(), *, width=IN, bias=True, peepholes=False, relu=False, **attributes
+):
+    """A node with random weights, after the `Constant` nodes that hold them."""
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    rows = GATES[operator] * WIDTH
+    shapes = {"W": (rows, width), "R": (rows, WIDTH), "B": (2 * rows,), "P": (3 * WIDTH,)}
+    rng = np.random.default_rng(list(name.encode()))
+    nodes = [constant(f"{name}.{k}", rng.normal(0, 0.4, (count, *s)).astype("f")) for k, s in shapes.items()]
+    inputs = [x, f"{name}.W", f"{name}.R", f"{name}.B" * bias, *extra]
+    if peepholes:
+        inputs += [""] * (7 - len(inputs)) + [f"{name}.P"]
+    if relu:
+        attributes["activations"] = ["Relu"] * count
+    outputs = [f"{name}.{part}" for part in ("Y", "h", "c")[: 2 + (operator == "LSTM")]]
+    return [*nodes, make_node(operator, inputs, outputs, name, **{"hidden_size": WIDTH} | attributes)]
+
+
+def make_model(nodes, inputs=None, outputs=None, opset=17, **options):
+    def described(name, value):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+    inputs = [described(name, value) for name, value in (inputs or {"X": XS.swapaxes(0, 1)}).items()]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in outputs or nodes[-1].output]
+    graph = helper.make_graph(nodes, "test", inputs, outputs)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8, **options)
+
+
+def batch_major(ys):
+    return ys.transpose(2, 0, 1, 3).reshape(BATCH, STEPS, -1)
+
+
+def assert_outputs_match(model, converted, **feeds):
+    ys = serve(model).run(None, {"X": XS.swapaxes(0, 1), **feeds})[0]
+    assert_close(run(*converted, lengths=None)[1], batch_major(ys))
+
+
+def random_state(operator, direction):
+    shape = 1 + (direction == "bidirectional"), BATCH, WIDTH
+    return {name: normal(seed, *shape) for seed, name in enumerate("hc" if operator == "LSTM" else "h")}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_nodes_match_onnxruntime(kind, direction):
+    operator, options = KINDS[kind]
+    state = random_state(operator, direction)
+    feeds = {"X": XS.swapaxes(0, 1), "lengths": LENGTHS, **state}
+    model = make_model(recurrent(operator, "a", extra=list(feeds)[1:], direction=direction, **options), feeds)
+    ys, *finals = serve(model).run(None, feeds)
+    assert_close(run(*from_onnx(model), state), (dict(zip(state, finals, strict=True)), batch_major(ys)))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("kind", ["peepholes", "gru_before", "tanh"])
+def test_batch_major_nodes_match_the_reference(kind, direction):
+    from onnx.reference import ReferenceEvaluator
+
+    operator, options = KINDS[kind]
+    state = random_state(operator, direction)
+    feeds = {"X": XS, **{name: part.swapaxes(0, 1) for name, part in state.items()}}
+    model = make_model(
+        recurrent(operator, "a", extra=["", *state], direction=direction, layout=1, **options), feeds
+    )
+    ys, *finals = ReferenceEvaluator(model).run(None, feeds)
+    finals = {name: part.swapaxes(0, 1) for name, part in zip(state, finals, strict=True)}
+    assert_close(
+        run(*from_onnx(model), state, lengths=np.full(BATCH, STEPS)), (finals, ys.reshape(BATCH, STEPS, -1))
+    )
+
+
+@pytest.mark.parametrize(("linear_before_reset", "expected"), [(1, 0.380797), (0, 0.482014)])
+def test_the_two_grus_place_the_recurrent_candidate_bias_differently(linear_before_reset, expected):
+    zeros, bias = constant("zeros", np.zeros((1, 3, 1), "f")), constant("B", np.float32([[0, 0, 0, 0, 0, 2]]))
+    node = make_node("GRU", ["X", "zeros", "zeros", "B"], ["Y"], linear_before_reset=linear_before_reset)
+    rnn, params = from_onnx(make_model([zeros, bias, node], {"X": np.zeros((1, 1, 1), "f")}))
+    np.testing.assert_allclose(rnn.apply(params, np.zeros((1, 1)))[0].h, [[expected]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "message"),
+    [
+        ("LSTM", {"clip": 3.0}, "clip=3.0"),
+        ("LSTM", {"input_forget": 1}, "input_forget=1"),
+        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "HardSigmoid"),
+        (
+            "GRU",
+            {"direction": "bidirectional", "activations": ["Sigmoid", "Tanh", "Sigmoid", "Relu"]},
+            "Relu",
+        ),
+        ("RNN", {"activations": ["LeakyRelu"]}, "LeakyRelu"),
+        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "'Relu', 'Tanh'.*the same"),
+        ("RNN", {"direction": "bidirectional", "activations": ["Relu"]}, "for each direction"),
+        ("GRU", {"direction": "sideways"}, "sideways"),
+        ("GRU", {"hidden_size": 4}, r"W of GRU node 'a' must have shape \(1, 12, 3\).*\(1, 15, 3\)"),
+    ],
+)
+def test_other_maths_is_refused(operator, attributes, message):
+    with pytest.raises(ValueError, match=message):
+        from_onnx(make_model(recurrent(operator, "a", **attributes)))
+
+
+def test_defaults_may_be_spelled_out():
+    attributes = {"activations": ["sigmoid", "Tanh", "Tanh"], "input_forget": 0, "activation_alpha": [0.5]}
+    model = make_model(recurrent("LSTM", "a", bias=False, **attributes))
+    assert from_onnx(model)[0] == rnnkit.LSTM(WIDTH, use_bias=False)
+    assert_outputs_match(model, from_onnx(model))
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_computed_weights_are_folded(opset):
+    *weights, node = recurrent("GRU", "a")
+    node.input[1] = "W"
+    axes = {"axes": [0]} if opset < 13 else {}
+    computed = [
+        constant("half", normal(0, IN, 3 * WIDTH).astype(np.float16)),
+        make_node("Cast", ["half"], ["wide"], to=onnx.TensorProto.FLOAT),
+        make_node("Transpose", ["wide"], ["flat"]),
+        make_node("Identity", ["flat"], ["same"]),
+        constant("axes", [0]),
+        make_node("Unsqueeze", ["same"] if axes else ["same", "axes"], ["W"], **axes),
+    ]
+    model = make_model([*weights, *computed, node], opset=opset)
+    assert_outputs_match(model, from_onnx(model))
+
+
+@pytest.mark.parametrize("source", ["input", "random"])
+def test_weights_that_are_not_stored_are_refused(source):
+    _, *rest = recurrent("RNN", "a")
+    drawn = [make_node("RandomNormal", [], ["given"], shape=[1, WIDTH, IN])] if source == "random" else []
+    inputs = {"X": XS} if drawn else {"X": XS, "given": normal(0, 1, WIDTH, IN)}
+    with pytest.raises(ValueError, match=r"W of RNN node 'a' is not stored.*'given'"):
+        from_onnx(make_model([*drawn, make_node("Identity", ["given"], ["a.W"]), *rest], inputs))
+
+
+@pytest.mark.parametrize("how", ["Expand", "ConstantOfShape"])
+def test_a_stored_initial_state_is_not_dropped_silently(how):
+    def model(value):
+        filled = np.full(1, value, "f")
+        state = [
+            constant("one", [1]),
+            constant("width", [WIDTH]),
+            constant("learned", filled),
+            make_node("Shape", ["X"], ["batch"], start=1, end=2),
+            make_node("Concat", ["one", "batch", "width"], ["shape"], axis=0),
+            make_node("Expand", ["learned", "shape"], ["h"])
+            if how == "Expand"
+            else make_node(how, ["shape"], ["h"], value=onnx.numpy_helper.from_array(filled)),
+        ]
+        return make_model(state + recurrent("GRU", "a", extra=["", "h"]))
+
+    assert_outputs_match(model(0), from_onnx(model(0)))
+    with pytest.raises(ValueError, match=r"initial_h.*ignore_initial_state=True"):
+        from_onnx(model(0.5))
+    assert_equal(from_onnx(model(0.5), ignore_initial_state=True)[1], from_onnx(model(0))[1])
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_stored_state_of_integers_is_told_from_axes_and_sizes(value):
+    state = [
+        constant("stored", np.full((1, 2 * BATCH, WIDTH), value)),
+        constant("axes", [-3]),
+        constant("sizes", [BATCH, BATCH]),
+        make_node("Squeeze", ["stored", "axes"], ["rows"]),
+        make_node("Split", ["rows", "sizes"], ["first", "second"]),
+        make_node("Unsqueeze", ["first", "axes"], ["whole"]),
+        make_node("Cast", ["whole"], ["h"], to=onnx.TensorProto.FLOAT),
+    ]
+    model = make_model(state + recurrent("GRU", "a", extra=["", "h"]))
+    if value:
+        with pytest.raises(ValueError, match="initial_h that is stored"):
+            from_onnx(model)
+    else:
+        assert_outputs_match(model, from_onnx(model))
+
+
+def test_nodes_in_a_branch_see_the_outer_weights():
+    def branch(node):
+        return helper.make_graph([node], node.name, [], [helper.make_empty_tensor_value_info(node.output[0])])
+
+    (*first_weights, first), (*second_weights, second) = recurrent("GRU", "a"), recurrent("GRU", "b")
+    choice = make_node("If", ["flag"], ["Y"], then_branch=branch(first), else_branch=branch(second))
+    model = make_model(
+        [*first_weights, *second_weights, choice], {"X": XS.swapaxes(0, 1), "flag": np.array(True)}
+    )
+    assert_outputs_match(model, from_onnx(model, "a"), flag=np.array(True))
+    assert_outputs_match(model, from_onnx(model, "b"), flag=np.array(False))
+
+
+def test_a_node_in_a_function_is_found():
+    opsets = [helper.make_opsetid("", 17)]
+    function = helper.make_function("own", "Encoder", ["X"], ["a.Y"], recurrent("LSTM", "a"), opsets)
+    model = make_model([make_node("Encoder", ["X"], ["Y"], domain="own")], functions=[function])
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    assert_outputs_match(model, from_onnx(model))
+
+
+def two_layers(link, extra=(), outputs=None, **upper):
+    lower = recurrent("GRU", "a", direction="bidirectional")
+    upper = recurrent(
+        "GRU", "b", "joined", extra, **{"width": 2 * WIDTH, "direction": "bidirectional"} | upper
+    )
+    return make_model([*lower, *link, *upper], outputs=outputs)
+
+
+def joining(perm=(0, 2, 1, 3), shape=(STEPS, BATCH, -1), last="Identity"):
+    return [
+        make_node("Transpose", ["a.Y"], ["moved"], perm=perm),
+        constant("shape", shape),
+        make_node("Reshape", ["moved", "shape"], ["flat"]),
+        make_node(last, ["flat"], ["joined"]),
+    ]
+
+
+def test_a_stack_is_one_layer_and_its_nodes_can_be_picked():
+    model = two_layers(joining(), bias=False)
+    rnn, params = from_onnx(model)
+    assert rnn == rnnkit.GRU(WIDTH, num_layers=2, bidirectional=True, reset_after=False)
+    assert_outputs_match(model, (rnn, params))
+    assert_equal(from_onnx(model, ["a", "b"])[1], params)
+    assert_equal(from_onnx(model, "a")[1]["layer_0"], params["layer_0"])
+    assert from_onnx(model, 1)[0] == rnnkit.GRU(WIDTH, bidirectional=True, reset_after=False, use_bias=False)
+    with pytest.raises(ValueError, match="not one stack"):
+        from_onnx(model, ["b", "a"])
+    with pytest.raises(ValueError, match=r"node='c' matches 0.*'a', 'b'"):
+        from_onnx(model, "c")
+    for wrong in (1.0, True, []):
+        with pytest.raises(TypeError, match="node must be"):
+            from_onnx(model, wrong)
+
+
+def test_nodes_are_picked_by_themselves_and_by_numpy_integers():
+    model = two_layers(joining())
+    nodes = [node for node in model.graph.node if node.op_type == "GRU"]
+    assert_equal(from_onnx(model, nodes)[1], from_onnx(model)[1])
+    for given in (nodes[1], np.int64(1)):
+        assert_equal(from_onnx(model, given)[1], from_onnx(model, "b")[1])
+    with pytest.raises(ValueError, match=r"node='Constant' matches 0.*'a', 'b'"):
+        from_onnx(model, model.graph.node[0])
+
+
+def test_a_batch_major_stack_is_one_layer():
+    link = [constant("axes", [2]), make_node("Squeeze", ["a.Y", "axes"], ["joined"])]
+    nodes = [*recurrent("RNN", "a", layout=1), *link, *recurrent("RNN", "b", "joined", width=WIDTH, layout=1)]
+    assert from_onnx(make_model(nodes, {"X": XS}))[0] == rnnkit.Elman(WIDTH, num_layers=2)
+    nodes[-1] = recurrent("RNN", "b", "joined", width=WIDTH)[-1]
+    with pytest.raises(ValueError, match="not one stack"):
+        from_onnx(make_model(nodes, {"X": XS}))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: two_layers(joining(last="Relu")), id="an activation between"),
+        pytest.param(lambda: two_layers(joining(perm=(0, 1, 2, 3))), id="rows mixed with directions"),
+        pytest.param(lambda: two_layers(joining(perm=(0, 2, 3, 1))), id="directions interleaved"),
+        pytest.param(
+            lambda: two_layers(joining((2, 0, 1, 3), (BATCH, STEPS, -1))), id="time swapped with rows"
+        ),
+        pytest.param(lambda: two_layers(joining(), ["", "a.h"]), id="state handed up"),
+        pytest.param(lambda: two_layers([*joining(), constant("n", LENGTHS)], ["n"]), id="other lengths"),
+        pytest.param(lambda: two_layers(joining(), outputs=["b.Y", "flat"]), id="lower outputs used"),
+        pytest.param(lambda: make_model(recurrent("GRU", "a") + recurrent("GRU", "b")), id="side by side"),
+    ],
+)
+def test_nodes_that_are_no_stack_are_listed(make):
+    with pytest.raises(ValueError, match=r"not one stack.*\[\['a'\], \['b'\]\]"):
+        from_onnx(make())
+
+
+def test_a_stack_of_unlike_layers_is_refused():
+    with pytest.raises(ValueError, match=r"same cell.*'a'.*reset_after=False.*'b'.*reset_after=True"):
+        from_onnx(two_layers(joining(), linear_before_reset=1))
+    with pytest.raises(ValueError, match="same number of directions"):
+        from_onnx(two_layers(joining(), direction="forward"))
+
+
+def test_files_bytes_and_external_data(tmp_path):
+    rnn, path = rnnkit.LSTM(32), tmp_path / "model.onnx"
+    params = random_params(rnn, IN)
+    model = to_onnx(rnn, params)
+    assert_equal(from_onnx(model.SerializeToString())[1], params)
+    onnx.save(model, path, save_as_external_data=True, location="weights")
+    for given in (path, str(path)):
+        assert_equal(from_onnx(given)[1], params)
+    with pytest.raises(ValueError, match="Pass the model's path"):
+        from_onnx(onnx.load(path, load_external_data=False))
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ValueError, match=r"cannot read.*weights"):
+        from_onnx(path)
+
+
+def test_things_that_hold_no_node_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"no LSTM, GRU or RNN node.*'Relu'"):
+        from_onnx(make_model([make_node("Relu", ["X"], ["Y"])]))
+    with pytest.raises(ValueError, match="no LSTM, GRU or RNN node"):
+        from_onnx(b"")
+    (tmp_path / "notes").write_text("not a model")
+    with pytest.raises(ValueError, match=r"cannot read .*notes as an ONNX model"):
+        from_onnx(tmp_path / "notes")
+    with pytest.raises(TypeError, match="ModelProto"):
+        from_onnx({})
+
+
+CELLS = [*LAYERS.values(), functools.partial(rnnkit.LSTM, peepholes=True)]
+
+
+@pytest.mark.parametrize("seed", range(3 * len(CELLS)))
+def test_onnxruntime_serves_an_export_and_it_reads_back(seed):
+    rnn, in_features = random_layer(seed, CELLS, [{}, {"reverse": True}, {"bidirectional": True}])
+    params = random_params(rnn, in_features, seed)
+    model = to_onnx(rnn, params, initial_state=True)
+    onnx.checker.check_model(model, full_check=True)
+    lengths, state = np.int32([3, 0, 7, 1]), random_parts(rnn, 4)
+    xs = np.where(np.arange(7)[:, None] < lengths[:, None, None], normal(seed, 4, 7, in_features), np.nan)
+    feeds = {"xs": xs, "seq_lengths": lengths} | {f"initial_{name}": part for name, part in state.items()}
+    ys, *finals = serve(model).run(["ys", *state], feeds)
+    assert_close((dict(zip(state, finals, strict=True)), ys), run(rnn, params, state, xs, lengths))
+    back = from_onnx(model)
+    assert back[0] == rnn
+    assert_equal(back[1], params)
+
+
+@pytest.mark.parametrize("initial_state", [False, True])
+@pytest.mark.parametrize("seq_lengths", [False, True])
+def test_one_session_serves_every_batch_size_and_length(seq_lengths, initial_state):
+    rnn = rnnkit.LSTM(WIDTH, num_layers=2, bidirectional=True, dropout_rate=0.5)
+    params = random_params(rnn, IN)
+    session = serve(to_onnx(rnn, params, seq_lengths=seq_lengths, initial_state=initial_state))
+    assert [output.name for output in session.get_outputs()] == ["ys", "h", "c"]
+    for steps, lengths in [(9, [9]), (2, [0, 2, 1]), (2, [0, 0, 0]), (0, [0, 0])]:
+        feeds = {"xs": (xs := normal(steps, len(lengths), steps, IN))}
+        lengths = np.int32(lengths) if seq_lengths else np.full(len(xs), steps, np.int32)
+        state = random_parts(rnn, len(xs)) if initial_state else {}
+        feeds |= {f"initial_{name}": part for name, part in state.items()}
+        ys, h, c = session.run(None, feeds | ({"seq_lengths": lengths} if seq_lengths else {}))
+        assert_close(({"h": h, "c": c}, ys), run(rnn, params, state, xs, lengths))
+
+
+@pytest.mark.parametrize(
+    ("options", "served", "tolerance"),
+    [
+        ({"param_dtype": "float16"}, "float16", 2e-3),
+        ({"param_dtype": "bfloat16"}, "float32", 1e-5),
+        ({"dtype": "bfloat16"}, "float32", 1e-5),
+    ],
+)
+def test_half_precision_is_served(options, served, tolerance):
+    rnn = rnnkit.GRU(WIDTH, **options)
+    params, xs = random_params(rnn, IN), XS.astype(served)
+    model = to_onnx(rnn, params)
+    (ys,) = serve(model).run(["ys"], {"xs": xs, "seq_lengths": LENGTHS})
+    wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
+    assert_close(ys, run(rnnkit.GRU(WIDTH), wide, xs=xs.astype(np.float32))[1], tolerance)
+    assert dtypes(from_onnx(model)[1]) == {served}
+    assert_equal(from_onnx(model)[1], params)

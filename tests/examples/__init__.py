@@ -1,0 +1,1 @@
+"""Tests of the examples and the benchmarks, at toy sizes."""

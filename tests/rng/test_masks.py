@@ -1,0 +1,148 @@
+"""Masks are the same everywhere, for good, and statistically sound. Also `rng.dropout`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import rnnkit
+from rnnkit import rng
+from tests.support import oracle
+from tests.support.helpers import KEY, SHOW, assert_equal
+
+# Users' seeds depend on these. They must never change.
+PINNED = {
+    "key": [1766102800, 2549284932],
+    "layer": "67beaed55d387ffd20ff36fb6bd3f09f",
+    "standalone": "c9ff7cdfd2bfabf09f5577e37ec37938",
+}
+
+PROGRAM = """
+import json, jax, numpy as np, rnnkit
+key, ones = rnnkit.rng.Stream(2024, 7).next("encoder"), np.ones((2, 2, 32), "f")
+rnn = rnnkit.Elman(32, activation="relu", use_bias=False, input_dropout_rate=0.3)
+params = {"layer_0": {"forward": {"kernel": np.eye(32), "recurrent_kernel": np.zeros((32, 32))}}}
+masks = {"layer": rnn.apply(params, ones, key=key)[1], "standalone": rnnkit.rng.dropout(key, ones, 0.3)}
+packed = {name: np.packbits(np.asarray(mask) != 0).tobytes().hex() for name, mask in masks.items()}
+print(json.dumps({"key": jax.random.key_data(key).tolist(), **packed}))
+"""
+
+
+def test_the_pinned_vectors_are_the_oracles():
+    key = oracle.draw(2024, 7, "encoder", 0)
+    masks = [oracle.keep(key, 0.3, 0, [0, 1], [[0, 1]] * 2, 32, kind) for kind in (0x726E0001, 0x726E0002)]
+    assert [key, *(np.packbits(mask).tobytes().hex() for mask in masks)] == list(PINNED.values())
+
+
+@pytest.mark.parametrize("partitionable", "01")
+@pytest.mark.parametrize("x64", "01")
+def test_a_new_process_gives_the_pinned_vectors(partitionable, x64):
+    flags = {"JAX_THREEFRY_PARTITIONABLE": partitionable, "JAX_ENABLE_X64": x64, "PYTHONHASHSEED": "random"}
+    assert (
+        json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | flags)) == PINNED
+    )
+
+
+@pytest.mark.parametrize("devices", [1, 2, 4])
+@pytest.mark.parametrize("how", ["shard_map", "auto", "explicit"])
+def test_masks_are_the_same_on_any_number_of_devices(devices, how):
+    rnn = rnnkit.Elman(32, **SHOW)
+    params, args = rnn.init(KEY, 32), (np.ones((8, 3, 32), "f"), np.arange(8))
+
+    def run(xs, ids):
+        stream = rng.Stream(1, 2)
+        layer = rng.jit(lambda stream, xs: rnn.apply(params, xs, key=stream.next("a"), example_ids=ids)[1])
+        return layer(stream, xs), rng.dropout(stream.next("a"), xs, 0.5, example_ids=ids)
+
+    expected = tuple(
+        2 * oracle.keep(oracle.draw(1, 2, "a", count), 0.5, 0, range(8), [range(3)] * 8, 32, kind)
+        for count, kind in enumerate([0x726E0001, 0x726E0002])
+    )
+    axis_type, rows = AxisType.Explicit if how == "explicit" else AxisType.Auto, jax.P("data")
+    with jax.set_mesh(jax.make_mesh((devices,), ("data",), (axis_type,), devices=jax.devices()[:devices])):
+        function = jax.shard_map(run, in_specs=rows, out_specs=rows) if how == "shard_map" else run
+        assert_equal(jax.jit(function)(*jax.device_put(args, rows)), expected)
+
+
+def z_score(successes, chance):
+    return abs(successes.mean() - chance) / np.sqrt(chance * (1 - chance) / successes.size)
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.9])
+def test_the_keep_rate_is_right_overall_and_along_each_axis(rate):
+    ys = np.asarray(rng.dropout(KEY, np.ones((64, 128, 128), "f"), rate))
+    np.testing.assert_allclose(ys[ys != 0], 1 / (1 - rate), rtol=1e-6)
+    assert z_score(ys != 0, 1 - rate) < 4
+    for axis in range(3):
+        chi_square = [z_score(part != 0, 1 - rate) ** 2 for part in np.moveaxis(ys, axis, 0)]
+        assert abs(np.mean(chi_square) - 1) < 4 * np.sqrt(2 / len(chi_square))
+
+
+def test_masks_are_independent_across_rows_steps_units_layers_directions_and_draws():
+    def masks(step=0, draw=0, **rates):
+        """`[batch, time, direction, unit]`. Each direction of each layer passes its own 64 units through."""
+        rnn = rnnkit.Elman(64, **SHOW | {"input_dropout_rate": 0} | rates, num_layers=2, bidirectional=True)
+        params = rnn.init(KEY, 128)
+        for layer in params.values():
+            layer["backward"]["kernel"] = jnp.eye(128, 64, -64)
+        _, ys = rnn.apply(params, np.ones((32, 64, 128), "f"), key=rng.replay(0, step, "a", draw))
+        return np.asarray(ys != 0).reshape(32, 64, 2, 64)
+
+    base = masks(dropout_rate=0.5)
+    pairs = {
+        "rows": (base[1:], base[:-1]),
+        "steps": (base[:, 1:], base[:, :-1]),
+        "rows with steps": (base[1:, :-1], base[:-1, 1:]),
+        "steps with units": (base[:, 1:, :, :-1], base[:, :-1, :, 1:]),
+        "units": (base[..., 1:], base[..., :-1]),
+        "directions": (base[:, :, 0], base[:, :, 1]),
+        "mirrored directions": (base[:, :, 0], base[:, ::-1, 1]),
+        "layers": (base, masks(input_dropout_rate=0.5)),
+        "training steps": (base, masks(step=1, dropout_rate=0.5)),
+        "draws": (base, masks(draw=1, dropout_rate=0.5)),
+    }
+    assert [name for name, (first, second) in pairs.items() if z_score(first == second, 0.5) > 4] == []
+
+
+def test_standalone_dropout_is_the_same_in_chunks_steps_microbatches_and_with_padding():
+    ones = np.ones((3, 4, 16), "f")
+    whole = rng.dropout(KEY, ones, 0.5)
+    assert_equal(rng.dropout(KEY, ones[:, 2:], 0.5, start=[2, 2, 2]), whole[:, 2:])
+    assert_equal(rng.dropout(KEY, ones[:, 3], 0.5, start=3), whole[:, 3])
+    assert_equal(rng.dropout(KEY, ones[1:], 0.5, example_ids=[1, 2]), whole[1:])
+    assert_equal(rng.dropout(KEY, ones.swapaxes(0, 1), 0.5, time_major=True).swapaxes(0, 1), whole)
+    assert_equal(jax.vmap(lambda xs, n: rng.dropout(KEY, xs, 0.5, example_ids=n))(ones, jnp.arange(3)), whole)
+    padded = np.pad(ones, [(0, 0), (1, 2), (0, 0)], constant_values=np.nan)
+    ys = rng.dropout(KEY, padded, 0.5, mask=np.tile(np.arange(7) > 0, (3, 1)), seq_lengths=[5, 5, 5])
+    assert_equal(ys, np.pad(whole, [(0, 0), (1, 2), (0, 0)]))
+
+
+def test_standalone_dropout_keeps_the_dtype_and_can_be_off():
+    ones = jnp.ones((3, 16), jnp.bfloat16)
+    assert rng.dropout(KEY, ones, 0.1).dtype == jnp.bfloat16
+    assert_equal([rng.dropout(None, ones, 0.5, deterministic=True), rng.dropout(None, ones, 0)], [ones, ones])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda xs: rng.dropout(None, xs, 0.5), ValueError, "deterministic=True"),
+        (lambda xs: rng.dropout(xs, KEY, 0.5), TypeError, "xs"),
+        (lambda xs: rng.dropout(KEY, xs, 2), ValueError, "rate"),
+        (lambda xs: rng.dropout(KEY, xs.astype(int), 0.5), TypeError, "floats"),
+        (lambda xs: rng.dropout(KEY, xs[0, 0], 0.5), ValueError, "needs example_ids"),
+        (lambda xs: rng.dropout(KEY, xs, 0.5, example_ids=[0]), ValueError, r"example_ids.*\(3,\)"),
+        (lambda xs: rng.dropout(KEY, xs, 0.5, start=[0]), ValueError, r"start.*\(3,\)"),
+        (lambda xs: rng.dropout(KEY, xs[0], 0.5, seq_lengths=[1] * 4), ValueError, "no time axis"),
+        (lambda xs: jax.vmap(lambda xs: rng.dropout(KEY, xs, 0.5))(xs), ValueError, "neither"),
+    ],
+)
+def test_standalone_dropout_refuses(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.ones((3, 4, 16), "f"))

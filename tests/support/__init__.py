@@ -1,0 +1,1 @@
+"""Oracles, helpers and programs that tests share. It holds no tests."""

@@ -1,0 +1,42 @@
+"""One ragged batch, and the comparison that every framework's results go through."""
+
+import jax
+import numpy as np
+
+import rnnkit
+from tests.support.helpers import normal, parts
+
+BATCH, STEPS, IN, WIDTH = 4, 6, 3, 5
+XS = normal(0, BATCH, STEPS, IN)
+LENGTHS = np.array([4, 6, 1, 3], np.int32)
+REAL = np.arange(STEPS) < LENGTHS[:, None]
+
+
+def run(rnn, params, state=None, xs=XS, lengths=LENGTHS):
+    """`({"h": ..., "c": ...}, ys)`, from a state of that form."""
+    carry = rnn.initialize_carry(len(xs), **(state or {}))
+    carry, ys = rnn.apply(params, xs, seq_lengths=lengths, initial_carry=carry, deterministic=True)
+    return parts(carry), ys
+
+
+def real_steps(ys):
+    """Outputs with 0 in the padding, where other frameworks leave other things."""
+    return np.where(REAL[..., None], np.asarray(ys), 0)
+
+
+def dtypes(params):
+    return {leaf.dtype.name for leaf in jax.tree.leaves(params)}
+
+
+def random_layer(seed, cells, directions):
+    """A layer of random sizes and options, and the width of its input."""
+    rng = np.random.default_rng(seed)
+    make = cells[seed % len(cells)]
+    options = {"num_layers": int(rng.integers(1, 4)), "use_bias": bool(rng.integers(4))}
+    options |= directions[seed // len(cells) % len(directions)]
+    return make(int(rng.integers(2, 7)), **options), int(rng.integers(1, 6))
+
+
+class OwnCell(rnnkit.GRUCell):
+    def update(self, state, inputs, vectors, ops):
+        return {"h": -super().update(state, inputs, vectors, ops)["h"]}
