@@ -1,3 +1,5 @@
+"""Tests run on one CPU device, as most programs do. Those that need several are in tests/devices."""
+
 import os
 
 import jax
@@ -6,8 +8,27 @@ import pytest
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+
+
+def set_optimizations(enabled):
+    """Compiling is most of the suite's time, and turning these off nearly halves it."""
+    jax.config.update("jax_disable_most_optimizations", not enabled)
+    if jax.__version_info__ < (0, 11):  # Later releases have only the fusion emitters.
+        emitters = f"--xla_cpu_use_fusion_emitters={str(enabled).lower()}"
+        os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} --xla_flags_reset=true {emitters}"  # XLA then rereads them.
+
+
+set_optimizations(False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Tests marked `optimized`, and those that compile for a GPU, get XLA's default optimisations."""
+    set_optimizations(item.get_closest_marker("optimized") is not None or item.path.parent.name == "gpu")
+    return (yield)
 
 
 @pytest.fixture(params=["reference", "xla"])

@@ -95,7 +95,9 @@ def test_implementations(monkeypatch):
         return rnnkit.backends.reference.run(recurrence, operands._replace(bias=None), schedule)
 
     testing.assert_same_across_implementations(gradients)
-    monkeypatch.setitem(rnnkit.backends.BACKENDS, "faulty", rnnkit.backends.dispatch.Backend(forgets_the_bias))
+    monkeypatch.setitem(
+        rnnkit.backends.BACKENDS, "faulty", rnnkit.backends.dispatch.Backend(forgets_the_bias)
+    )
     with pytest.raises(
         AssertionError, match=r"\['layer_0'\]\['forward'\]\['bias'\] differs with implementation='faulty'"
     ):
