@@ -89,9 +89,14 @@ def check_shape(name: str, got: Shape, expected: Shape, meaning: str) -> None:
 def real_array(name: str, value: Any) -> Any:
     """`value` as a JAX or NumPy array of booleans, integers or floats. Host data stays on the host."""
     if not isinstance(value, jax.Array | np.ndarray):
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        leaves = jax.tree.leaves(list(value)) if isinstance(value, Sequence) else []
+        if any(getattr(leaf, "ndim", 0) for leaf in leaves):
+            raise TypeError(
+                f"{name} must be one array, but is a {type(value).__name__} that holds arrays. Pass each as "
+                "its own argument; or if they are rows, stack them, padded to the same length."
+            )
         try:
-            value = jnp.asarray(value) if traced else np.asarray(value)
+            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"{name} must be one array, with rows padded to the same length: {error}"
@@ -110,33 +115,37 @@ def features_last(name: str, value: Any) -> Any:
 
 
 def step_flags(name: str, value: Any, inputs: Array) -> Array | None:
-    """One boolean for each step of `inputs`, or None. Zeros and ones of any type count as booleans."""
+    """One flag for each step of `inputs`, or None. Zeros and ones of any type count as booleans.
+
+    Flags whose values are unknown keep their type, for `masking.invalid_rows` to check when they are run.
+    """
     if value is None:
         return None
     array = real_array(name, value)
     check_shape(name, array.shape, inputs.shape[:-1], f"that of the input {inputs.shape} without features")
-    if array.dtype == bool:
+    if array.dtype == bool or (known := _known(array)) is None:
         return array
-    if (known := _known(array)) is not None and (wrong := known[(known != 0) & (known != 1)]).size:
+    if (wrong := known[(known != 0) & (known != 1)]).size:
         raise ValueError(f"{name} must hold booleans, or zeros and ones, but holds {wrong[0]}")
     return array != 0
 
 
 def integers(name: str, value: Any, shape: Shape, meaning: str, most: int) -> Any:
-    """An integer array. Where its values are known, they must lie from 0 to `most`."""
+    """An integer array. Values that are known must lie from 0 to `most`, and come back as uint32."""
     array = real_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size != 0:  # An empty list reads as floats.
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     check_shape(name, array.shape, shape, meaning)
-    known = _known(array)
-    if known is not None and isinstance(most, int) and (wrong := known[(known < 0) | (known > most)]).size:
+    if (known := _known(array)) is None or not isinstance(most, int):
+        return array if array.size != 0 else array.astype(np.uint32)
+    if (wrong := known[(known < 0) | (known > most)]).size:
         raise ValueError(f"{name} must be from 0 to {most}, but holds {wrong[0]}")
-    return array
+    return array.astype(np.uint32)
 
 
 def word(name: str, value: Any) -> Array:
-    """One unsigned integer of 32 bits."""
-    return integers(name, value, (), "a single integer", 2**32 - 1).astype(np.uint32)
+    """One integer. If its value is known, it must fit 32 bits without a sign."""
+    return integers(name, value, (), "a single integer", 2**32 - 1)
 
 
 def lengths(value: Any, inputs: Array, time_axis: int) -> Array | None:
@@ -149,8 +158,12 @@ def lengths(value: Any, inputs: Array, time_axis: int) -> Array | None:
     )
 
 
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def _known(array: Any) -> np.ndarray | None:
     """The values, unless they are traced or held by other processes."""
-    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
+    if is_traced(array) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)

@@ -58,10 +58,9 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     axis, wide, shape = plan.time_axis, plan.matmul.accumulator, call.xs.shape[:-1]
     fresh = fresh_carry(plan.cell, len(plan.slots), validation.without(shape, axis), wide)
     initial = call.initial_carry or fresh
-    mask = masking.within_lengths(call.mask, call.seq_lengths, shape, axis)
-    resets = (
-        None if call.resets is None else masking.within_lengths(call.resets, call.seq_lengths, shape, axis)
-    )
+    mask = masking.within_lengths(masking.as_booleans(call.mask), call.seq_lengths, shape, axis)
+    if (resets := masking.as_booleans(call.resets)) is not None:
+        resets = masking.within_lengths(resets, call.seq_lengths, shape, axis)
     counters = dropout.Counters(
         masking.positions(initial.position, mask, shape, axis), masking.totals(initial.segment, resets, axis)
     )
@@ -77,6 +76,10 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     xs = call.xs if jnp.issubdtype(call.xs.dtype, jnp.floating) else cast(call.xs, wide)
     arrays = weights, states, xs, timeline, examples
     finals, ys, history = _run_layers(plan, *sharding.vary_over(arrays, sharding.varying_axes(arrays)))
+    invalid = masking.invalid_rows(axis, (call.mask, call.resets), [(call.example_ids, masks.LARGEST_ID)])
+    if invalid is not None:
+        finals = jax.tree.map(lambda part: masking.fill_with_nan(part, invalid.squeeze(axis)), finals)
+        ys, history = jax.tree.map(lambda steps: masking.fill_with_nan(steps, invalid), (ys, history))
 
     position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
     segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
@@ -95,7 +98,7 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
     by_example = plan.rates.by_example
     examples = masks.identify(call.key, call.example_ids, call.xs, plan.time_axis, by_example=by_example)
     # Weight dropout alone needs no ids. Without them, a shard or a lone row cannot say which example it is.
-    numbered = call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
+    numbered = by_example or call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
     if plan.audit_site is not None and numbered:
         # A mask that lasts is logged at each position, so that a later chunk does not count as reuse.
         names = tuple(name for name, _ in plan.directions)

@@ -58,8 +58,8 @@ def make_timeline(plan: Plan, mask: Array | None, resets: Array | None, counters
     schedules = (
         Schedule(
             mask,
-            None if resets is None else masking.resets_in_running_order(resets, reverse, axis),
-            None if every is None else masking.truncations(every, mask, shape, reverse, axis),
+            None if resets is None else masking.resets_in_running_order(resets, mask, reverse, axis),
+            None if every is None else masking.truncations(every, mask, resets, shape, reverse, axis),
         )
         for _, reverse in plan.directions
     )

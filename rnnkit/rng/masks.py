@@ -1,15 +1,19 @@
 """Dropout whose every bit has an address: key, kind, layer, direction, example, position and unit."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from rnnkit.core import sharding, validation
 from rnnkit.rng import bits
+
+LARGEST_ID = 2**32 - 1
 
 
 def check(
@@ -24,29 +28,27 @@ def check(
         )
     ids = example_ids
     if ids is not None:
-        ids = validation.integers("example_ids", ids, batch_shape, "one id for each row", 2**32 - 1)
+        ids = validation.integers("example_ids", ids, batch_shape, "one id for each row", LARGEST_ID)
     if not active:
         return None
     if by_example:
-        _check_ids(key, ids, batch_shape)
-    return None if ids is None else ids.astype(np.uint32)
+        _check_ids(key, example_ids, batch_shape)
+    return ids
 
 
-def _check_ids(key: Array, ids: Array | None, batch_shape: validation.Shape) -> None:
-    axes = sharding.manual_axes()
-    if ids is None and not batch_shape:
+def _check_ids(key: Array, ids: validation.ArrayOrList | None, batch_shape: validation.Shape) -> None:
+    axes, key_is_constant = sharding.manual_axes(), not validation.is_traced(key)
+    untracked = not all(map(sharding.tracks_varying, axes))
+    if ids is None and not batch_shape and key_is_constant:
+        _refuse_lone_example()
+    if ids is None and axes and (key_is_constant or untracked):
         raise ValueError(
-            "dropout needs example_ids when the input has no batch axis, or every example would get the same "
-            "mask. Pass this example's number; under vmap, map over jnp.arange(batch_size)."
-        )
-    if ids is None and axes:
-        raise ValueError(
-            f"dropout needs example_ids under shard_map or pmap (here over {axes}), or every shard would get "
-            "the same masks. Pass jnp.arange(batch_size) in, sharded like the input."
+            f"dropout needs example_ids under shard_map or pmap (here over {axes}), or shards could get "
+            "the same masks. Only a shard_map with check_vma=True can see that each has its own key instead. "
+            "Pass jnp.arange(batch_size) in, sharded like the input."
         )
     # Where JAX does not track what varies over devices, constants are still known not to.
-    constant = not any(isinstance(value, jax.core.Tracer) for value in (key, ids))
-    if constant and not all(map(sharding.tracks_varying, axes)):
+    if untracked and key_is_constant and not validation.is_traced(ids):
         raise _same_masks(f"the device axes {axes}", "shard")
 
 
@@ -66,15 +68,18 @@ def identify(
     key: Array, ids: Array | None, xs: Array, time_axis: int, *, by_example: bool = True
 ) -> Examples:
     """The example in each row of `xs`. Refuses ids and a key that repeat where `xs` does not."""
+    first, second = bits.words_of(key)
     if ids is None:
         batch_shape = validation.without(xs.shape[:-1], time_axis)
+        if by_example and not batch_shape and not sharding.varying_axes(key):
+            first = _require_mapped_p.bind(first)
         ids = lax.iota(np.uint32, math.prod(batch_shape)).reshape(batch_shape)
     if by_example:
         if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, ids):
             raise _same_masks(f"the shard_map axes {sorted(axes)}", "shard")
         # An empty slice of booleans is mapped whenever xs is, costs nothing, and has no derivative.
         ids = _refuse_unmapped(ids, key, xs[..., :0] == 0)
-    return Examples(bits.words_of(key), jnp.expand_dims(ids, time_axis))
+    return Examples((first, second), jnp.expand_dims(ids, time_axis).astype(np.uint32))
 
 
 def site_key(key: bits.Words, kind: bits.Tag, layer: int = 0, direction: int = 0) -> bits.Words:
@@ -108,6 +113,23 @@ def _(size: int, mapped: list[bool], ids: Array, key: Array, inputs: Array) -> t
     if inputs_mapped and not (ids_mapped or key_mapped):
         raise _same_masks("a vmap axis", "map")
     return _refuse_unmapped(ids, key, inputs), ids_mapped  # Called again for any outer vmap.
+
+
+def _refuse_lone_example(*_: object) -> NoReturn:
+    raise ValueError(
+        "dropout needs example_ids when the input has no batch axis and vmap does not map the key, or "
+        "examples that share a key would get the same mask. Pass this example's number, or 0 if each call "
+        "has its own key; under vmap, map over keys or over jnp.arange(batch_size)."
+    )
+
+
+# An identity that only a vmap over its operand removes, and that refuses to run. A jitted function is traced
+# before an outer vmap sees it, so whether its key is mapped is not known until it is compiled.
+_require_mapped_p = Primitive("rnnkit_require_mapped")
+_require_mapped_p.def_abstract_eval(lambda word: word)
+_require_mapped_p.def_impl(_refuse_lone_example)
+mlir.register_lowering(_require_mapped_p, _refuse_lone_example)
+batching.primitive_batchers[_require_mapped_p] = lambda words, axes: (words[0], axes[0])
 
 
 def _same_masks(where: str, verb: str) -> ValueError:

@@ -14,6 +14,8 @@ from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import accumulation_dtype
 from rnnkit.rng import auditing, bits, masks
 
+_LARGEST_START = 2**31 - 1
+
 
 def dropout(
     key: Array | None,
@@ -57,33 +59,44 @@ def dropout(
 
     active = bool(rate) and not deterministic
     ids = masks.check(key, example_ids, batch_shape, active=active)
-    first = validation.real_array("start", 0 if start is None else start)
-    first = validation.integers("start", first, first.shape and batch_shape, "one for each row", 2**31 - 1)
+    first = None
+    if start is not None:
+        shape = validation.real_array("start", start).shape and batch_shape
+        first = validation.integers("start", start, shape, "one for each row", _LARGEST_START)
     if seq_lengths is not None and time_axis is None:
         raise ValueError(f"seq_lengths needs sequences, but xs of shape {inputs.shape} has no time axis")
     lengths = None if time_axis is None else validation.lengths(seq_lengths, inputs, time_axis)
-    arrays = key, inputs, ids, first.astype(np.int32), lengths, validation.step_flags("mask", mask, inputs)
+    arrays = key, inputs, ids, first, lengths, validation.step_flags("mask", mask, inputs)
     return _run(float(rate) if active else 0.0, time_axis, auditing.current_site(), *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(rate: float, time_axis: int | None, site: str | None, key: Array, xs: Array, *rest: Any) -> Array:
     def run(
-        key: Array, xs: Array, ids: Any, start: Array, lengths: Array | None, mask: Array | None
+        key: Array,
+        xs: Array,
+        ids: Array | None,
+        start: Array | None,
+        lengths: Array | None,
+        mask: Array | None,
     ) -> Array:
         shape, axis = xs.shape, time_axis or 0
         if time_axis is None:
             xs, mask = jax.tree.map(lambda array: array[None], (xs, mask))
-        mask = masking.within_lengths(mask, lengths, xs.shape[:-1], axis)
+        if start is not None:
+            start = jnp.broadcast_to(start, validation.without(xs.shape[:-1], axis))
+        invalid = masking.invalid_rows(axis, [mask], [(ids, masks.LARGEST_ID), (start, _LARGEST_START)])
+        mask = masking.within_lengths(masking.as_booleans(mask), lengths, xs.shape[:-1], axis)
         ys = masking.zero_padding(xs, mask)
         if rate:
             examples = masks.identify(key, ids, xs, axis)
-            positions = masking.positions(start, mask, xs.shape[:-1], axis)
+            first = 0 if start is None else start.astype(np.int32)
+            positions = masking.positions(first, mask, xs.shape[:-1], axis)
             keys = examples.keys_below(masks.site_key(examples.key, bits.Tag.STANDALONE_DROPOUT))
             if site is not None and rate < 1:
                 auditing.note_masks(site, examples.key, keys, examples.ids, positions, mask, xs)
             keep = masks.keep(keys, positions, xs.shape[-1], rate)
             ys = masks.drop(ys.astype(accumulation_dtype(xs.dtype)), keep, rate).astype(xs.dtype)
-        return ys.reshape(shape)
+        return (ys if invalid is None else masking.fill_with_nan(ys, invalid)).reshape(shape)
 
     return sharding.compiler_sharded(run, (key, xs, *rest), lambda: PartitionSpec(*sharding.spec_of(xs)))

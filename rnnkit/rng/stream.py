@@ -197,8 +197,7 @@ def _check_site(site: Any) -> str:
 
 def _root(seed: Any, step: Any) -> Array:
     if isinstance(seed, jax.core.Tracer) and not seed.shape and jnp.issubdtype(seed.dtype, jnp.integer):
-        high = seed >> 32 if seed.dtype.itemsize > 4 else jnp.zeros_like(seed)
-        seed = jnp.stack([high, seed]).astype(np.uint32)
+        seed = jnp.stack([_high_word(seed), seed.astype(np.uint32)])
     elif isinstance(seed, numbers.Integral) or (
         getattr(seed, "shape", None) == () and jnp.issubdtype(seed.dtype, jnp.integer)
     ):
@@ -211,9 +210,18 @@ def _root(seed: Any, step: Any) -> Array:
 
 @jax.jit
 def _at_step(seed: Array, step: Array) -> Array:
-    return jnp.stack(bits.derive(bits.words_of(seed), bits.Tag.STEP, step))
+    return jnp.stack(_at_count(bits.words_of(seed), bits.Tag.STEP, step))
 
 
 @jax.jit
 def _draw(root: Array, site: tuple[Array, Array], counter: Array) -> Array:
-    return bits.key_of(bits.derive(bits.derive(bits.words_of(root), *site), bits.Tag.DRAW, counter))
+    return bits.key_of(_at_count(bits.derive(bits.words_of(root), *site), bits.Tag.DRAW, counter))
+
+
+def _at_count(key: bits.Words, tag: bits.Tag, count: Array) -> bits.Words:
+    """A traced count cannot be refused, and no key is NaN. So one past 32 bits gets a key of its own."""
+    return bits.derive(key, _high_word(count) ^ np.uint32(tag), count)
+
+
+def _high_word(value: Array) -> Array:
+    return (value >> 32 if value.dtype.itemsize > 4 else jnp.zeros_like(value)).astype(np.uint32)

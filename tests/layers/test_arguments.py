@@ -1,5 +1,7 @@
 """Bad arguments get an error that names the argument, what was expected and what came."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,3 +106,21 @@ def test_lists_integers_and_float_flags_are_accepted():
     one_hot = np.eye(2, dtype=int)[[0, 1, 1]]
     _, ys = RNN.apply(PARAMS, one_hot.tolist(), resets=jnp.array([0.0, 1.0, 0.0]))
     np.testing.assert_array_equal(ys, RNN.apply(PARAMS, one_hot.astype("f"), resets=[False, True, False])[1])
+
+
+@pytest.mark.parametrize("container", [tuple, list, collections.deque])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("xs", lambda pair: RNN.apply(PARAMS, pair(XS))),
+        ("xs", lambda pair: jax.jit(lambda xs: RNN.apply(PARAMS, pair(xs)))(XS)),
+        ("xs", lambda pair: rnnkit.linen.LSTM(4).init(KEY, pair(XS))),
+        ("xs", lambda pair: rnnkit.rng.dropout(KEY, pair(XS), 0.5)),
+        ("x", lambda pair: RNN.step(PARAMS, RNN.initialize_carry(2), pair(XS[0, 0]))),
+        ("mask", lambda pair: RNN.apply(PARAMS, XS[:2], mask=pair(np.ones(6, bool)))),
+        ("h", lambda pair: rnnkit.LSTM(4, num_layers=2).initialize_carry(3, h=pair(PAIR[0][0]))),
+    ],
+)
+def test_a_container_of_arrays_is_not_taken_for_an_axis(container, name, call):
+    with pytest.raises(TypeError, match=f"{name} must be one array, but is a {container.__name__}"):
+        call(lambda array: container([array, array]))

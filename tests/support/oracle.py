@@ -87,20 +87,19 @@ class Options(NamedTuple):
 
 def run_row(cell, p, xs, state, reset_to, mask, resets, backwards, kept, renewed, every):
     """The final state, and the state after each step. Dropping the imaginary part stops a derivative."""
-    history, previous = [None] * len(xs), None
+    history, previous = [None] * len(xs), None  # The group of the step that made the state, if one did.
     for t in reversed(range(len(xs))) if backwards else range(len(xs)):
         if resets[t] and not backwards:
-            state = reset_to
+            state, previous = reset_to, None
         if mask[t]:
             group = mask[:t].sum() // (every or len(xs))
-            just_reset = resets[t + 1 : t + 2].any() if backwards else resets[t]
-            if previous not in (None, group) and not just_reset:
+            if previous not in (None, group):
                 state = {k: v.real for k, v in state.items()}
             new, previous = cell(p, state, xs[t], kept[t]), group
             state = {k: renewed[k][t] * new[k] + (1 - renewed[k][t]) * state[k] for k in state}
         history[t] = state
-        if resets[t] and backwards and t > 0:
-            state = reset_to
+        if resets[t] and backwards and mask[:t].any():
+            state, previous = reset_to, None
     return state, history
 
 
