@@ -1,4 +1,4 @@
-"""Proves every path on the device that JAX finds, then races it. Made for a few minutes on a GPU.
+"""Checks every path on the device that JAX finds, then times it. It takes a few minutes on a GPU.
 
 Each path is checked against the float64 oracle for values and gradients, for 100 identical repeats, and for
 agreement between two processes. Every case runs in a process of its own with a time limit, because a bad
@@ -19,11 +19,20 @@ ROOT = Path(__file__).resolve().parents[1]
 HALVES = "bfloat16", "float16"
 
 CELLS, KERNEL_TYPES = ("lstm", "gru"), ("tf32", *HALVES)
-# An implementation, a cell, a type, and for the kernels a width and a tuning.
+# The arguments of check_device.py. A case without a width gets one that suits the device.
 CHECKS: list[tuple[str, ...]] = [
     *(("cudnn", "lstm", dtype) for dtype in ("float32", "tf32")),
     *(("xla", cell, dtype) for cell in CELLS for dtype in ("float32", "tf32", *HALVES)),
     *(("xla", cell, dtype) for cell in ("gru_before", "tanh") for dtype in ("float32", "bfloat16")),
+    *(
+        (*case, layout)
+        for case in (
+            ("cudnn", "lstm", "float32", "64"),
+            ("xla", "lstm", "float32", "64"),
+            ("pallas", "lstm", "tf32", "200"),
+        )
+        for layout in ("time_major", "transposed")
+    ),
     *(("reference", "lstm", dtype) for dtype in ("float32", *HALVES)),
     # One block, a padded cluster and the largest; then every other size of cluster; then each tuning.
     *(

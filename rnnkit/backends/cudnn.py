@@ -5,12 +5,14 @@ cuDNN is never asked for dropout, whose seed is fixed there. The layer applies i
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
@@ -18,6 +20,13 @@ from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, Sc
 from rnnkit.backends.machine import Machine
 from rnnkit.cells import LSTMCell, State
 from rnnkit.core import sharding
+
+MOST_STEPS = 65535
+MOST_ELEMENTS = 2**31 - 1  # cuDNN indexes each of its tensors with 32 bits.
+
+Results = tuple[State, Array]
+Pullback = Callable[[Results], tuple[Operands]]
+"""From `jax.vjp`. It is a pytree, whose leaves are the residuals."""
 
 
 def refusal(problem: Problem, machine: Machine) -> str | None:
@@ -39,7 +48,9 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
         return f"JAX's cuDNN call does not support shard_map or pmap (here over {axes})"
     if machine.compute_capability is None:
         return f"it needs an NVIDIA GPU, and the default device's platform is {machine.platform}"
-    if machine.cudnn_version is None or machine.cudnn_version < (9,):
+    if not (machine.cudnn_version and machine.compute_capability):
+        return f"cuDNN's version or the GPU's compute capability could not be read, in {machine}"
+    if machine.cudnn_version < (9,):
         return f"it needs cuDNN 9 or later, and the version loaded is {machine.cudnn_version}"
     if machine.cudnn_version >= (9, 11) and machine.compute_capability < (7, 5):
         return (
@@ -48,19 +59,23 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     return None
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
+def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> Results:
     """The final state, and `h` after every real step."""
     plain = functools.partial(reference.run, recurrence)
     if operands.xs.size == 0:
         return plain(operands, schedule)
 
-    def forward(operands: Operands, schedule: Schedule, taped: bool) -> Any:
+    def forward(operands: Operands, schedule: Schedule, taped: bool) -> tuple[Results, Pullback | None]:
         operands, schedule = _refuse_transforms((operands, schedule))
         function = functools.partial(_run_rows, recurrence, mask=schedule.mask)
-        return jax.vjp(function, operands) if taped else (function(operands), None)
+        if not taped:
+            return function(operands), None
+        results, pullback = jax.vjp(function, operands)
+        return results, _row_major(pullback)
 
-    def backward(operands: Operands, schedule: Schedule, pull: Any, d_outputs: Any) -> Operands:
-        return pull(_refuse_transforms(d_outputs))[0]
+    def backward(operands: Operands, schedule: Schedule, pullback: Pullback, d_results: Results) -> Operands:
+        pullback, d_results = _with_private_reserve_space(pullback, _refuse_transforms(d_results))
+        return _row_major(pullback)(d_results)[0]
 
     return with_backward_pass(forward=forward, backward=backward, plain=plain)(operands, schedule)
 
@@ -74,11 +89,17 @@ def pack(operands: Operands) -> Array:
     )
 
 
-def _run_rows(recurrence: Recurrence, operands: Operands, mask: Array | None) -> tuple[State, Array]:
+def _run_rows(recurrence: Recurrence, operands: Operands, mask: Array | None) -> Results:
     """Brings the arguments to cuDNN's form, `[rows, T, F]` in the order to run, and the results back."""
     xs = jnp.moveaxis(operands.xs, recurrence.time_axis, -2)
     batch_shape, steps = xs.shape[:-2], xs.shape[-2]
     rows = math.prod(batch_shape)
+    if steps > MOST_STEPS:
+        raise Refusal("cudnn", f"cuDNN runs at most {MOST_STEPS} steps in one call, and this one has {steps}")
+    if (size := max(xs.size, rows * steps * recurrence.cell.features)) > MOST_ELEMENTS:
+        raise Refusal(
+            "cudnn", f"cuDNN's arrays hold at most {MOST_ELEMENTS} elements, and one here has {size}"
+        )
 
     def in_running_order(array: Array) -> Array:
         return jnp.flip(array, 1) if recurrence.reverse else array
@@ -96,7 +117,7 @@ def _run_rows(recurrence: Recurrence, operands: Operands, mask: Array | None) ->
     return {name: part.reshape(*batch_shape, -1) for name, part in state.items()}, hs
 
 
-def _skipping_masked_steps(lstm: Any, state: State, xs: Array, mask: Array) -> tuple[State, Array]:
+def _skipping_masked_steps(lstm: Callable[..., Results], state: State, xs: Array, mask: Array) -> Results:
     """cuDNN knows only lengths, so each row's real steps are moved to its front, and back afterwards."""
     order = jnp.argsort(~mask, axis=1, stable=True)
     lengths = mask.sum(1, dtype=np.int32)
@@ -115,30 +136,65 @@ def _skipping_masked_steps(lstm: Any, state: State, xs: Array, mask: Array) -> t
     return final, permute(jnp.where(within, hs, 0), jnp.argsort(order, axis=1))
 
 
-def _lstm(weights: Array, precision: Any, state: State, xs: Array, lengths: Array) -> tuple[State, Array]:
-    from jax.experimental import rnn  # Only those who ask for cuDNN depend on this experimental module.
-
-    h, c = state["h"][None], state["c"][None]
-    hs, h, c = rnn.lstm(xs, h, c, weights, lengths, xs.shape[-1], h.shape[-1], 1, 0.0, False, precision)
+def _lstm(weights: Array, precision: lax.Precision, state: State, xs: Array, lengths: Array) -> Results:
+    try:  # Only those who ask for cuDNN depend on this experimental module.
+        from jax.experimental.rnn import lstm
+    except ImportError as error:
+        raise Refusal("cudnn", f"JAX {jax.__version__} lacks jax.experimental.rnn.lstm") from error
+    xs, h, c = _row_major((xs, state["h"][None], state["c"][None]))
+    hs, h, c = _row_major(
+        lstm(xs, h, c, weights, lengths, xs.shape[-1], h.shape[-1], 1, 0.0, False, precision)
+    )
     return {"h": h[0], "c": c[0]}, hs
 
 
+def _row_major(tree: PyTree[Array]) -> PyTree[Array]:
+    """Fixes the layout of each sequence and state in the tree, and that of its cotangent.
+
+    cuDNN reads and writes row-major arrays. Before 0.12, JAX does not tell XLA so, and XLA would fold a
+    neighbouring transpose into the layout of the call's operands or results.
+    """
+    from jax.experimental.layout import Layout, with_layout_constraint
+
+    def constrain(leaf: Array) -> Array:
+        return with_layout_constraint(jnp.asarray(leaf), Layout((0, 1, 2))) if leaf.ndim == 3 else leaf
+
+    return jax.tree.map(constrain, tree)
+
+
+def _with_private_reserve_space(pullback: Pullback, d_results: Results) -> tuple[Pullback, Results]:
+    """cuDNN's backward pass overwrites the reserve space, a flat residual, and JAX does not tell XLA so.
+
+    Here one element of each flat residual is written back in place. XLA then copies the array if anything
+    else will read it, and not otherwise. The barrier keeps XLA from dropping that write, and from sharing it
+    between backward passes with different cotangents.
+    """
+    leaves, tree = jax.tree.flatten(pullback)
+    firsts = [leaf[:1] if leaf.ndim == 1 and leaf.dtype == np.float32 else None for leaf in leaves]
+    firsts, d_results = lax.optimization_barrier((firsts, d_results))
+    leaves = [
+        leaf if first is None else lax.dynamic_update_slice(leaf, first, (0,))
+        for leaf, first in zip(leaves, firsts, strict=True)
+    ]
+    return jax.tree.unflatten(tree, leaves), d_results
+
+
 @jax.custom_jvp
-def _refuse_transforms(tree: Any) -> Any:
-    """The identity. It gives the reason where JAX would report a missing rule for its cuDNN primitive."""
+def _refuse_transforms(tree: PyTree[Array]) -> PyTree[Array]:
+    """Returns `tree`. Under a transform that JAX's cuDNN call has no rule for, raises with the reason."""
     return _refuse_vmap(tree)
 
 
 @_refuse_transforms.defjvp
-def _(primals: Any, tangents: Any) -> Any:
+def _(*_: object) -> NoReturn:
     raise Refusal("cudnn", "cuDNN has no second derivatives")
 
 
 @jax.custom_batching.custom_vmap
-def _refuse_vmap(tree: Any) -> Any:
+def _refuse_vmap(tree: PyTree[Array]) -> PyTree[Array]:
     return tree
 
 
 @_refuse_vmap.def_vmap
-def _(size: int, mapped: Any, tree: Any) -> Any:
+def _(*_: object) -> NoReturn:
     raise Refusal("cudnn", "JAX's cuDNN call does not support vmap; put the mapped axis in the batch")
