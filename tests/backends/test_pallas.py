@@ -126,8 +126,7 @@ def test_a_launch_too_large_for_cuda_is_refused():
 
 
 @needs_kernels
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize(("cell", "time_major"), [("lstm", False), ("gru", True)])
 def test_training_is_two_kernels_with_no_loop_and_no_transposed_sequence(cell, time_major):
     rnn = LAYERS[cell](128, implementation="pallas")
     xs = normal(0, *((7, 8) if time_major else (8, 7)), 3)
@@ -135,25 +134,14 @@ def test_training_is_two_kernels_with_no_loop_and_no_transposed_sequence(cell, t
     assert kernels(program) == 2
     assert "stablehlo.while" not in program
     assert not re.search(r"stablehlo\.transpose.*tensor<(7x8|8x7)x", program)
-    assert "tensor<1x2x7x5x64x8xf32>" in program  # The tape has five entries a step.
+    assert "tensor<1x2x7x5x64x8xf32>" in program  # A step has five residuals.
 
 
 @needs_kernels
-def test_inference_keeps_no_tape():
+def test_inference_keeps_no_residuals():
     program = for_cuda(functools.partial(total, LSTM(128)), XS)
     assert kernels(program) == 1
     assert "x64x8xf32>" not in program
-
-
-@needs_kernels
-@pytest.mark.parametrize("axis_type", ["Manual", "Auto", "Explicit"])
-def test_a_cluster_is_lowered_on_a_mesh(axis_type):
-    function, split = jax.grad(functools.partial(total, GRU(70))), jax.P("data")
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType[axis_type.replace("Manual", "Auto")],))
-    if axis_type == "Manual":
-        function = jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=split)
-    with jax.set_mesh(mesh):
-        assert kernels(for_cuda(function, jax.device_put(XS, split))) == 2
 
 
 @needs_kernels

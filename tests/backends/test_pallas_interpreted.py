@@ -22,7 +22,10 @@ from tests.support.helpers import (
     score,
 )
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2"),
+]
 
 # Of each array's largest value: about four roundings of an operand.
 TOLERANCES = {"float32": 2e-3, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -46,7 +49,7 @@ def interpret():
         if not pools:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("PJRT_NPROC", "32")
-                for name in ("jax_platforms", "jax_num_cpu_devices", "jax_numpy_rank_promotion"):
+                for name in ("jax_platforms", "jax_disable_most_optimizations", "jax_numpy_rank_promotion"):
                     patch.setenv(name.upper(), str(jax.config.values[name]))
                 pools.append(multiprocessing.get_context("spawn").Pool(1))
         try:

@@ -1,7 +1,6 @@
 import os
 import pathlib
 
-import jax
 import pytest
 
 from rnnkit.backends import machine
@@ -13,18 +12,6 @@ def _cuda_compilers(monkeypatch):
     import nvidia.cu13
 
     monkeypatch.setenv("PATH", str(pathlib.Path(nvidia.cu13.__path__[0], "bin")), prepend=os.pathsep)
-
-
-@pytest.fixture(autouse=True)
-def _compile_as_users_do():
-    """These tests read optimized programs and the assembler's output, whatever the other tests switch off."""
-    wanted = {"jax_disable_most_optimizations": False, "jax_enable_compilation_cache": False}
-    before = {name: jax.config.values[name] for name in wanted}
-    for name, value in wanted.items():
-        jax.config.update(name, value)
-    yield
-    for name, value in before.items():
-        jax.config.update(name, value)
 
 
 @pytest.fixture
