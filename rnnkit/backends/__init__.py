@@ -1,7 +1,7 @@
 """Back ends run one layer in one direction. `choice` picks among them."""
 
 from rnnkit.backends.dispatch import BACKENDS, Choice, choose, explain
-from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, Schedule
+from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, StepMasks
 
 __all__ = [
     "BACKENDS",
@@ -10,7 +10,7 @@ __all__ = [
     "Problem",
     "Recurrence",
     "Refusal",
-    "Schedule",
+    "StepMasks",
     "choose",
     "explain",
 ]

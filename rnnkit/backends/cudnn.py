@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
-from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, Schedule
+from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, StepMasks
 from rnnkit.backends.machine import Machine
 from rnnkit.cells import LSTMCell, State
 from rnnkit.core import sharding
@@ -59,13 +59,13 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     return None
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> Results:
+def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> Results:
     """The final state, and `h` after every real step."""
     plain = functools.partial(reference.run, recurrence)
     if operands.xs.size == 0:
         return plain(operands, schedule)
 
-    def forward(operands: Operands, schedule: Schedule, taped: bool) -> tuple[Results, Pullback | None]:
+    def forward(operands: Operands, schedule: StepMasks, taped: bool) -> tuple[Results, Pullback | None]:
         operands, schedule = _refuse_transforms((operands, schedule))
         function = functools.partial(_run_rows, recurrence, mask=schedule.mask)
         if not taped:
@@ -73,7 +73,7 @@ def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> Resul
         results, pullback = jax.vjp(function, operands)
         return results, _row_major(pullback)
 
-    def backward(operands: Operands, schedule: Schedule, pullback: Pullback, d_results: Results) -> Operands:
+    def backward(operands: Operands, schedule: StepMasks, pullback: Pullback, d_results: Results) -> Operands:
         pullback, d_results = _with_private_reserve_space(pullback, _refuse_transforms(d_results))
         return _row_major(pullback)(d_results)[0]
 

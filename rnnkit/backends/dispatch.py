@@ -9,12 +9,12 @@ import jax
 from jax import Array
 
 from rnnkit.backends import cudnn, machine, pallas, reference, xla
-from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, Schedule
+from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, StepMasks
 from rnnkit.cells import State
 
 
 class Backend(NamedTuple):
-    run: Callable[[Recurrence, Operands, Schedule], tuple[State, Array]]
+    run: Callable[[Recurrence, Operands, StepMasks], tuple[State, Array]]
     """The final state, and `h` after each step. The layer zeroes `h` at masked steps."""
     refusal: Callable[[Problem, machine.Machine], str | None] | None = None
     """Why it cannot run a problem on a machine. None: it runs everything, everywhere."""

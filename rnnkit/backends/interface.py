@@ -54,7 +54,7 @@ class Operands(NamedTuple):
     """`[*batch, F]` with time inserted at `Recurrence.time_axis`. Finite on masked steps."""
 
 
-class Schedule(NamedTuple):
+class StepMasks(NamedTuple):
     """What happens to each row at each step: `[T, *batch]` booleans, or one step of them."""
 
     mask: Array | None
@@ -107,7 +107,7 @@ class Recurrence:
         return tuple(x + jnp.broadcast_to(part, x.shape) for x, part in zip(inputs, parts, strict=True))
 
     def advance(
-        self, state: State, inputs: Gates, vectors: Weights, reset_to: State | None, now: Schedule, ops: Ops
+        self, state: State, inputs: Gates, vectors: Weights, reset_to: State | None, now: StepMasks, ops: Ops
     ) -> State:
         """One step: the cut, the reset, the cell's update, zoneout, then the mask."""
         if now.cuts is not None:
@@ -160,8 +160,7 @@ class _DroppingOps:
 
 def spread_over_rows(vectors: Weights, like: Array) -> Weights:
     """Gives one-axis weights the batch axes of `like`, so that cells need no rank promotion."""
-    batch_shape = like.shape[:-1]
-    return {name: jnp.broadcast_to(vector, batch_shape + vector.shape) for name, vector in vectors.items()}
+    return {name: jnp.broadcast_to(v, (*like.shape[:-1], v.shape[-1])) for name, v in vectors.items()}
 
 
 def _select_rows(rows: Array, chosen: State, others: State) -> State:

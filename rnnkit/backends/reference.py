@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends import normalization
-from rnnkit.backends.interface import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks, spread_over_rows
 from rnnkit.cells import Gates, State, Weights
 
 
@@ -41,11 +41,11 @@ class PlainOps:
         return normalization.normalize(x)[0]
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Any]:
+def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Any]:
     """The final state, and the output of every step."""
     ops = PlainOps(recurrence.matmul, operands.matrices)
 
-    def step(state: State, at_step: tuple[Array, Schedule]) -> tuple[State, Any]:
+    def step(state: State, at_step: tuple[Array, StepMasks]) -> tuple[State, Any]:
         x, now = at_step
         projected = recurrence.split_gates(recurrence.matmul(x, operands.kernel))
         inputs = recurrence.add_bias(

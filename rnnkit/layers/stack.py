@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rnnkit import backends
-from rnnkit.backends import Operands, Recurrence, Schedule
+from rnnkit.backends import Operands, Recurrence, StepMasks
 from rnnkit.cells import Cell, State, Weights
 from rnnkit.core import masking
 from rnnkit.core.precision import Matmul, cast
@@ -48,7 +48,7 @@ class Plan:
 class Timeline(NamedTuple):
     """What is known of each step before any is run. Arrays have the axes of the input but its last."""
 
-    schedules: tuple[Schedule, ...]
+    schedules: tuple[StepMasks, ...]
     """For each direction, without the masks of single units."""
     counters: Counters
 
@@ -56,7 +56,7 @@ class Timeline(NamedTuple):
 def make_timeline(plan: Plan, mask: Array | None, resets: Array | None, counters: Counters) -> Timeline:
     every, axis, shape = plan.truncate_every, plan.time_axis, counters.positions.shape
     schedules = (
-        Schedule(
+        StepMasks(
             mask,
             None if resets is None else masking.resets_in_running_order(resets, mask, reverse, axis),
             None if every is None else masking.truncations(every, mask, resets, shape, reverse, axis),
@@ -92,7 +92,7 @@ def run(
     return Results(finals, xs.astype(plan.matmul.operand) if is_last else xs, history)
 
 
-def _schedule(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> Schedule:
+def _schedule(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> StepMasks:
     """The slot's whole schedule, time-major."""
     schedule = timeline.schedules[slot[1]]
     if examples is not None:
@@ -111,7 +111,7 @@ def _run_slot(
     reset_to: State | None,
     state: State,
     xs: Array,
-    schedule: Schedule,
+    schedule: StepMasks,
 ) -> tuple[State, Any]:
     others = {name: weight for name, weight in weights.items() if name not in ("kernel", "bias")}
     operands = Operands(

@@ -10,7 +10,7 @@ from jax import Array
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
-from rnnkit.backends.interface import Operands, Recurrence, Refusal, Schedule
+from rnnkit.backends.interface import Operands, Recurrence, Refusal, StepMasks
 from rnnkit.backends.pallas import padding, tiling
 from rnnkit.backends.pallas.eligibility import refusal
 from rnnkit.backends.pallas.tiling import Tuning, tuned
@@ -19,7 +19,7 @@ from rnnkit.cells import State
 __all__ = ["Tuning", "refusal", "run", "tuned"]
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
+def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Array]:
     """The final state, and `h` after every step."""
     from rnnkit.backends.pallas.passes import Passes  # Pallas is slow to import, and differs in an older JAX.
 
@@ -32,7 +32,7 @@ def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple
             "pallas", f"one launch holds at most {most} rows of this width, and the batch has {batch}"
         )
 
-    def run_kernels(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Array]:
+    def run_kernels(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Array]:
         passes, plain = Passes(recurrence, tiles), functools.partial(reference.run, recurrence)
         function = with_backward_pass(
             forward=passes.forward, backward=passes.backward, plain=plain, opaque=True

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rnnkit.backends.interface import Schedule
+from rnnkit.backends.interface import StepMasks
 from rnnkit.backends.pallas import elementwise, guard
 from rnnkit.backends.pallas.step import Constants, Step
 from rnnkit.backends.pallas.tiling import UNITS, Tiling
@@ -38,7 +38,7 @@ class Job:
     batch: int
     backward: bool
     schedule_bits: Any
-    """The kernels get a `Schedule` as one integer for each step and row. This one holds each field's bit."""
+    """The kernels get a `StepMasks` as one integer for each step and row. This one holds each field's bit."""
 
     @property
     def operand(self) -> np.dtype:
@@ -103,7 +103,7 @@ class Block:
     def fetch_schedule(self, ref: Any, time: Array) -> Array | None:
         return None if ref is None else self.fetch_rows(ref.at[time])
 
-    def flags(self, fetched: Any) -> Schedule:
+    def flags(self, fetched: Any) -> StepMasks:
         return jax.tree.map(lambda bit: (self.spread(fetched, 1) & bit) != 0, self.job.schedule_bits)
 
     def spread(self, vector: Array, axis: int) -> Array:

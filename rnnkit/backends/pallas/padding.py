@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rnnkit.backends.interface import Operands, Recurrence, Schedule
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks
 from rnnkit.backends.pallas.tiling import Tiling
 from rnnkit.cells import State
 
-Run = Callable[[Recurrence, Operands, Schedule], tuple[State, Array]]
+Run = Callable[[Recurrence, Operands, StepMasks], tuple[State, Array]]
 
 _LONGEST_TILE = 2**31  # Mosaic counts the offsets within a tile in 32 bits.
 
 
 def run_padded(
-    run: Run, tiling: Tiling, recurrence: Recurrence, operands: Operands, schedule: Schedule
+    run: Run, tiling: Tiling, recurrence: Recurrence, operands: Operands, schedule: StepMasks
 ) -> tuple[State, Array]:
     """Calls `run` with one batch axis. Time stays before or behind it, so that nothing is transposed."""
     features, gates, steps = recurrence.cell.features, tiling.gates, operands.xs.shape[recurrence.time_axis]
@@ -63,7 +63,7 @@ def run_padded(
     state, hs = run(
         dataclasses.replace(recurrence, cell=cell, time_axis=int(batch_major)),
         padded,
-        Schedule(mask=mask, resets=resets),
+        StepMasks(mask=mask, resets=resets),
     )
     state = {name: part[:batch, :features].reshape(*batch_shape, features) for name, part in state.items()}
     hs = jax.lax.slice(hs, (0, 0, 0), (*axes(batch), features)).reshape(*axes(*batch_shape), features)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rnnkit.backends.interface import Operands, Recurrence, Schedule
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks
 from rnnkit.backends.pallas import backward, forward, scaling, step
 from rnnkit.backends.pallas.block import Job
 from rnnkit.backends.pallas.step import Constants, Step
@@ -24,7 +24,9 @@ class Passes:
     recurrence: Recurrence
     tiling: Tiling
 
-    def forward(self, operands: Operands, schedule: Schedule, taped: bool) -> tuple[tuple[State, Array], Any]:
+    def forward(
+        self, operands: Operands, schedule: StepMasks, taped: bool
+    ) -> tuple[tuple[State, Array], Any]:
         job, constants = self._job(operands, schedule, backward=False), _constants(operands)
         matrix, weight_unit = self._matrix(job, operands)
         inputs = forward.Inputs(
@@ -40,7 +42,7 @@ class Passes:
         return (outputs.state, outputs.hs), (outputs.tape, outputs.multiplied)
 
     def backward(
-        self, operands: Operands, schedule: Schedule, kept: Any, d_outputs: tuple[State, Array]
+        self, operands: Operands, schedule: StepMasks, kept: Any, d_outputs: tuple[State, Array]
     ) -> Operands:
         (tape, multiplied), (d_state, d_hs) = kept, d_outputs
         job, constants = self._job(operands, schedule, backward=True), _constants(operands)
@@ -68,7 +70,7 @@ class Passes:
             xs=matmul.transposed(d_projected, kernel),
         )
 
-    def _job(self, operands: Operands, schedule: Schedule, backward: bool) -> Job:
+    def _job(self, operands: Operands, schedule: StepMasks, backward: bool) -> Job:
         steps, batch = operands.xs.shape[self.recurrence.time_axis], len(operands.state["h"])
         flags, fields = jax.tree.flatten(schedule)
         bits = jax.tree.unflatten(fields, [1 << index for index in range(len(flags))])
@@ -87,7 +89,7 @@ def _constants(operands: Operands) -> Constants:
     return Constants(operands.bias, operands.vectors, operands.reset_to)
 
 
-def _pack(schedule: Schedule, bits: Schedule) -> Array | None:
+def _pack(schedule: StepMasks, bits: StepMasks) -> Array | None:
     parts = jax.tree.leaves(jax.tree.map(lambda flags, bit: flags.astype(np.int32) * bit, schedule, bits))
     return functools.reduce(jnp.add, parts) if parts else None
 

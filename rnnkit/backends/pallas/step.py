@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnnkit.backends.interface import Recurrence, Schedule
+from rnnkit.backends.interface import Recurrence, StepMasks
 from rnnkit.backends.pallas import elementwise
 from rnnkit.cells import Gates, State, Weights
 
@@ -80,18 +80,18 @@ def _(slope: Callable[[Array], Array], primals: Any, tangents: Any) -> tuple[Arr
 class Step:
     recurrence: Recurrence
 
-    def rows(self, state: State, constants: Constants, now: Schedule) -> Array:
+    def rows(self, state: State, constants: Constants, now: StepMasks) -> Array:
         """What the step multiplies by the recurrent kernel."""
         unknown = (jnp.zeros_like(state["h"]),) * self.recurrence.cell.gates
         return self._run(Record(state, unknown, unknown), constants, now)[1].rows
 
-    def advance(self, record: Record, constants: Constants, now: Schedule) -> tuple[State, Record]:
+    def advance(self, record: Record, constants: Constants, now: StepMasks) -> tuple[State, Record]:
         """The next state, and the record with its activations."""
         state, ops = self._run(record, constants, now)
         return state, record._replace(activations=ops.activations)
 
     def pull_advance(
-        self, record: Record, constants: Constants, now: Schedule, d_state: State
+        self, record: Record, constants: Constants, now: StepMasks, d_state: State
     ) -> tuple[Record, Constants]:
         """The cotangents of `advance`'s arguments."""
 
@@ -101,12 +101,12 @@ class Step:
         return jax.vjp(replay, record._replace(activations=()), constants)[1](d_state)
 
     def pull_rows(
-        self, state: State, constants: Constants, now: Schedule, d_rows: Array
+        self, state: State, constants: Constants, now: StepMasks, d_rows: Array
     ) -> tuple[State, Constants]:
         """The cotangents of `rows`' arguments."""
         return jax.vjp(lambda state, constants: self.rows(state, constants, now), state, constants)[1](d_rows)
 
-    def _run(self, record: Record, constants: Constants, now: Schedule) -> tuple[State, _Ops]:
+    def _run(self, record: Record, constants: Constants, now: StepMasks) -> tuple[State, _Ops]:
         ops: Any = _Ops(record)  # It lacks the operations that no accepted cell calls.
         bias, vectors, reset_to = constants
         inputs = record.inputs if bias is None else tuple(map(lax.add, record.inputs, bias))
@@ -132,7 +132,7 @@ class Needs(NamedTuple):
         return jax.tree.map(lambda is_read: next(remaining) if is_read else elementwise.NUMBER, self.taped)
 
 
-def needs(step: Step, constants: Constants, schedule: Schedule) -> Needs:
+def needs(step: Step, constants: Constants, schedule: StepMasks) -> Needs:
     """Only the structure of the arguments matters."""
     state = dict.fromkeys(step.recurrence.cell.state_features(), elementwise.NUMBER)
     gates = (elementwise.NUMBER,) * step.recurrence.cell.gates

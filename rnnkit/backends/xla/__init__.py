@@ -16,14 +16,14 @@ from jax import lax
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
-from rnnkit.backends.interface import Operands, Recurrence, Schedule
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks
 from rnnkit.backends.xla import tuning
 from rnnkit.backends.xla.backward import backward
 from rnnkit.backends.xla.forward import forward
 from rnnkit.cells import State
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: Schedule) -> tuple[State, Any]:
+def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Any]:
     """The final state, and the output of every step."""
     plain = functools.partial(reference.run, recurrence)
     steps = operands.xs.shape[recurrence.time_axis]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rnnkit.backends import windows
-from rnnkit.backends.interface import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks, spread_over_rows
 from rnnkit.backends.xla import gradients, idle, matmuls, pipeline
 from rnnkit.backends.xla.cut import Stepper
 from rnnkit.backends.xla.gradients import Factors, Sums, Totals, add, sum_rows
@@ -29,7 +29,7 @@ def backward(
     recurrence: Recurrence,
     tuning: Tuning,
     operands: Operands,
-    schedule: Schedule,
+    schedule: StepMasks,
     tape: Tape,
     d_outputs: tuple[State, Any],
 ) -> Operands:

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array, lax
 
 from rnnkit.backends import windows
-from rnnkit.backends.interface import Operands, Recurrence, Schedule, spread_over_rows
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks, spread_over_rows
 from rnnkit.backends.reference import PlainOps
 from rnnkit.backends.xla import idle, matmuls, pipeline
 from rnnkit.backends.xla.cut import Stepper
@@ -16,7 +16,7 @@ from rnnkit.cells import Gates, State
 
 
 def forward(
-    recurrence: Recurrence, tuning: Tuning, operands: Operands, schedule: Schedule, *, taped: bool
+    recurrence: Recurrence, tuning: Tuning, operands: Operands, schedule: StepMasks, *, taped: bool
 ) -> tuple[tuple[State, Any], Tape | None]:
     """The final state, the output of every step, and on request the time-major tape for the backward pass."""
     matmul, time_axis, xs = recurrence.matmul, recurrence.time_axis, operands.xs

@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 
 from rnnkit.backends import windows
-from rnnkit.backends.interface import Recurrence, Schedule
+from rnnkit.backends.interface import Recurrence, StepMasks
 from rnnkit.backends.xla.cut import Body, Cut
 from rnnkit.backends.xla.tuning import Tuning
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 Skipping = Callable[[Body], Body]
 
 
-def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: Schedule) -> Skipping:
+def skipper(recurrence: Recurrence, tuning: Tuning, cut: Cut, schedule: StepMasks) -> Skipping:
     """Skips a body where neither its window nor `cut.after` it would change a state.
 
     A skipped window's outputs and input gradients are left unwritten. The layer zeroes both on padding.

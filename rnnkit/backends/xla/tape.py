@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends import normalization
-from rnnkit.backends.interface import Recurrence, Schedule
+from rnnkit.backends.interface import Recurrence, StepMasks
 from rnnkit.backends.reference import PlainOps
 from rnnkit.backends.xla.matmuls import StepMatmuls
 from rnnkit.cells import Gates, State, Weights
@@ -91,7 +91,7 @@ def retreat(
     transposes: StepMatmuls,
     constants: tuple[Weights, State | None],
     entry: Tape,
-    now: Schedule,
+    now: StepMasks,
     d_updated: State,
 ) -> tuple[State, Any, MatmulTerms]:
     """Pulls `d_updated` back through one step, to the state and to `constants = (vectors, reset_to)`."""
