@@ -1,4 +1,4 @@
-"""Races rnnkit and its peers, interleaved, on the device that JAX finds. Prints a Markdown table."""
+"""Times rnnkit and its peers in turns, on the device that JAX finds, and prints a Markdown table."""
 
 import argparse
 import functools
@@ -14,8 +14,8 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 import numpy as np
 
-from benchmarks import options, peers, randomness, report
-from benchmarks.contestants import Shape
+from benchmarks import comparison, options, randomness, report
+from benchmarks.workloads import Shape
 
 PEER_SHAPES = (
     "10000,1,16,16 1000,1,32,64 200,1,256,256 256,4,32,32 100,4,128,512 128,8,128,128 256,16,32,32 "
@@ -31,7 +31,7 @@ TABLES = {
 
 def race_peers(shapes: list[Shape], rounds: int, chart: Path | None) -> Iterator[list[str]]:
     measurements = []
-    for measurement in peers.measure(shapes, rounds):
+    for measurement in comparison.measure(shapes, rounds):
         print(measurement, file=sys.stderr)
         measurements.append(measurement)
     yield from report.table(measurements)
@@ -47,7 +47,7 @@ def parse_shape(text: str) -> Shape:
 
 
 def draw_shapes(count: int, seed: int) -> list[Shape]:
-    """Log-uniform: T from 20 to 300, B from 1 to 64, inputs from 16 to 512 and H from 32 to 650."""
+    """Sizes are log-uniform: T from 20 to 300, B from 1 to 64, inputs from 16 to 512, H from 32 to 650."""
     logs = np.random.default_rng(seed).uniform(
         np.log([20, 1, 16, 32]), np.log([300, 64, 512, 650]), (count, 4)
     )

@@ -1,4 +1,4 @@
-"""What each option adds to a training step, and what `checkpoint_every` trades."""
+"""Measures what each option adds to a training step, and what `checkpoint_every` costs and saves."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,9 +11,8 @@ from jax import Array
 
 import rnnkit
 from benchmarks import timing
-from benchmarks.contestants import KEY, LAYERS, Compiled, Shape, with_rnnkit
-from benchmarks.peers import FLAX_UNROLLS
-from benchmarks.rivals import with_flax
+from benchmarks.other_libraries import FLAX_UNROLLS, with_flax
+from benchmarks.workloads import KEY, LAYERS, Compiled, Shape, with_rnnkit
 from rnnkit.cells import Gates, State, Weights
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -54,7 +53,7 @@ class FlaxLayerNormLSTMCell(nn.OptimizedLSTMCell):
 
 
 def table(shapes: list[Shape], rounds: int) -> Iterator[list[str]]:
-    """Time over that of the plain layer, and in the last column Flax's LayerNorm LSTM over ours."""
+    """Each time is divided by the plain layer's. The last column divides Flax's LayerNorm time by ours."""
     columns = ["Mask", "Resets", *OPTIONS, "A user's LSTM"]
     yield ["Cell", "T, B, in, H", *columns, "Flax's LayerNorm / ours"]
     for cell in LAYERS:
@@ -84,7 +83,7 @@ def _variants(cell: str, shape: Shape) -> dict[str, Compiled]:
 
 
 def checkpointing_table(shapes: list[Shape], rounds: int) -> Iterator[list[str]]:
-    """Training without and with `checkpoint_every=100`."""
+    """Compares training without and with `checkpoint_every=100`."""
     yield [
         "Cell",
         "T, B, in, H",

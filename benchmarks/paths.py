@@ -18,8 +18,8 @@ import numpy as np
 
 import rnnkit
 from benchmarks import timing
-from benchmarks.contestants import LAYERS, Form, Shape, with_rnnkit
-from benchmarks.rivals import with_flax, with_torch
+from benchmarks.other_libraries import with_flax, with_torch
+from benchmarks.workloads import LAYERS, Form, Shape, with_rnnkit
 from rnnkit.backends import BACKENDS, Refusal, machine, pallas
 
 ROUNDS = 5
@@ -51,7 +51,7 @@ def ours(
 
 
 def race(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
-    """The general paths and the compiler's options. A bad launch of the kernels would end this race."""
+    """The general paths and compiler options. Pallas is left out, since a bad launch ends the process."""
 
     def builders(train: bool) -> Builders:
         path = functools.partial(ours, cell, dtype, shape, train)
@@ -103,18 +103,18 @@ def main(caught: list[warnings.WarningMessage], kind: str, cell: str, dtype: str
     with concurrent.futures.ThreadPoolExecutor() as pool:
         built = [{name: pool.submit(build) for name, build in builders.items()} for *_, builders in cases]
     for (shape, work, _), futures in zip(cases, built, strict=True):
-        contestants, errors = {}, {}
+        runnable, errors = {}, {}
         for name, future in futures.items():
             try:
                 if run := future.result():
                     run()
-                    contestants[name] = run
+                    runnable[name] = run
             except Refusal:
                 pass
             except Exception as error:  # One path's failure must not lose the others' results.
                 errors[name] = repr(error)[:300]
-        times = timing.race(contestants, ROUNDS) if contestants else {}
-        baseline, fused = next(iter(futures)), contestants.get("xla, cudnn_matmuls")
+        times = timing.race(runnable, ROUNDS) if runnable else {}
+        baseline, fused = next(iter(futures)), runnable.get("xla, cudnn_matmuls")
         result = {
             "shape": str(shape),
             "pass": work,
@@ -125,7 +125,7 @@ def main(caught: list[warnings.WarningMessage], kind: str, cell: str, dtype: str
                 if baseline in times
             },
             "cudnn fusions": fused.text().count("__cudnn$fusion") if fused else None,
-            "absent": [name for name in futures if name not in contestants and name not in errors],
+            "absent": [name for name in futures if name not in runnable and name not in errors],
             "warnings": sorted({str(warning.message)[:200] for warning in caught}),
             "errors": errors,
         }

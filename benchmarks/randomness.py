@@ -1,4 +1,4 @@
-"""What dropout and the ledger add to a training step under `jit`, as time with over time without."""
+"""Measures what dropout and the ledger add to a training step under `jit`, as a ratio of times."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from benchmarks import timing
-from benchmarks.contestants import KEY, LAYERS, Compiled, Shape, compile_work, with_rnnkit
+from benchmarks.workloads import KEY, LAYERS, Compiled, Shape, compile_work, with_rnnkit
 from rnnkit import rng
 
 

@@ -1,4 +1,4 @@
-"""Turns the measurements of the race into one table and one chart."""
+"""Turns the measurements of the "peers" suite into one table and one chart."""
 
 import collections
 import statistics
@@ -34,7 +34,7 @@ def table(measurements: Iterable[Measurement]) -> Iterator[list[str]]:
 
 
 def chart(measurements: Iterable[Measurement], path: Path) -> None:
-    """A dot for each case, and a bar at each geometric mean."""
+    """Draws a dot for each case, and a bar at each geometric mean."""
     from matplotlib.figure import Figure
 
     groups = {key: group for key, group in _grouped(measurements).items() if "share" not in key[0]}
@@ -56,7 +56,7 @@ def chart(measurements: Iterable[Measurement], path: Path) -> None:
 
 
 def _grouped(measurements: Iterable[Measurement]) -> dict[tuple[str, str], list[Measurement]]:
-    """By work and peer, with each peer's rows together."""
+    """Groups by work and peer, and keeps each peer's groups together."""
     groups = collections.defaultdict(list)
     for measurement in measurements:
         groups[measurement.work, measurement.peer].append(measurement)

@@ -1,25 +1,25 @@
-"""Interleaved timing: every contestant runs in every round, so a noisy moment slows them all."""
+"""Times several functions in turns. Each runs in every round, so a noisy moment slows them all."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
 
 _SAMPLE_SECONDS = 0.03
-_SETTLE_SECONDS = 0.02  # Lets the last contestant's threads stop spinning.
+_SETTLE_SECONDS = 0.02  # The threads of the previous function stop spinning in this time.
 
 
-def race(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Seconds per call in each round. A contestant returns only when its work is done."""
+def race(functions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Returns the seconds per call in each round. A function must return only when its work is done."""
     calls = {}
-    for name, run in contestants.items():
+    for name, run in functions.items():
         run()
         calls[name] = max(1, round(_SAMPLE_SECONDS / _seconds_per_call(run, 1)))
-    names, times = list(contestants), {name: list[float]() for name in contestants}
+    names, times = list(functions), {name: list[float]() for name in functions}
     for index in range(rounds):
         first = index % len(names)
         for name in names[first:] + names[:first]:
             time.sleep(_SETTLE_SECONDS)
-            times[name].append(_seconds_per_call(contestants[name], calls[name]))
+            times[name].append(_seconds_per_call(functions[name], calls[name]))
     return times
 
 

@@ -1,4 +1,4 @@
-"""rnnkit against Flax, Keras, PyTorch and onnxruntime, and against itself through each interface."""
+"""The "peers" suite compares rnnkit with other libraries, and its own interfaces with each other."""
 
 import functools
 import statistics
@@ -12,8 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import rnnkit.linen
-from benchmarks import rivals, timing
-from benchmarks.contestants import (
+from benchmarks import timing
+from benchmarks.other_libraries import (
+    FLAX_CELLS,
+    FLAX_UNROLLS,
+    with_flax,
+    with_keras,
+    with_onnxruntime,
+    with_torch,
+)
+from benchmarks.report import Measurement
+from benchmarks.workloads import (
     KEY,
     LAYERS,
     Compiled,
@@ -23,39 +32,40 @@ from benchmarks.contestants import (
     random_weights,
     with_rnnkit,
 )
-from benchmarks.report import Measurement
 
-FLAX_UNROLLS = 1, 4
-
-Contestants = dict[str, Callable[[], object] | None]
+Variants = dict[str, Callable[[], object] | None]
 
 
 def measure(shapes: list[Shape], rounds: int) -> Iterator[Measurement]:
-    """Every shape is raced dense. In turn, each cell also goes through the interfaces, or is raced ragged
-    and bidirectional, or with few rows stacked.
+    """Times each cell at each shape with one layer and no padding, and in one further way.
+
+    The further ways alternate. One compares rnnkit's interfaces. The other compares a padded, bidirectional
+    layer with the peers', or two stacked layers where the batch is too small to pad.
     """
     rate = _matmul_rate()
     for index, shape in enumerate(shapes):
         for number, cell in enumerate(LAYERS):
-            yield from _race(cell, shape, Form(), rounds, rate)
+            yield from _against_peers(cell, shape, Form(), rounds, rate)
             if (index + number) % 2:
                 yield from _interfaces(cell, shape, rounds)
                 yield from _one_step(cell, shape, rounds)
             else:
                 ragged = Form(bidirectional=True, lengths=shape.lengths())
-                yield from _race(cell, shape, ragged if shape.batch > 4 else Form(layers=2), rounds, rate)
+                yield from _against_peers(
+                    cell, shape, ragged if shape.batch > 4 else Form(layers=2), rounds, rate
+                )
 
 
-def _race(cell: str, shape: Shape, form: Form, rounds: int, rate: float) -> Iterator[Measurement]:
+def _against_peers(cell: str, shape: Shape, form: Form, rounds: int, rate: float) -> Iterator[Measurement]:
     rnn = LAYERS[cell](shape.width, num_layers=form.layers, bidirectional=form.bidirectional)
     case = f"{form.name} {cell} {shape}"
     for work, train in (("Training", True), ("Forward", False)):
         ours = with_rnnkit(rnn, shape, train, seq_lengths=form.lengths)
-        flax = {f"Flax {n}": rivals.with_flax(cell, shape, train, n, form=form) for n in FLAX_UNROLLS}
-        others: Contestants = {
-            "Keras": rivals.with_keras(cell, shape, train, form),
-            "PyTorch": rivals.with_torch(cell, shape, train, form=form),
-            "onnxruntime": None if train else rivals.with_onnxruntime(cell, shape, form),
+        flax = {f"Flax {n}": with_flax(cell, shape, train, n, form=form) for n in FLAX_UNROLLS}
+        others: Variants = {
+            "Keras": with_keras(cell, shape, train, form),
+            "PyTorch": with_torch(cell, shape, train, form=form),
+            "onnxruntime": None if train else with_onnxruntime(cell, shape, form),
         }
         times = _time({"ours": ours, **flax, **others}, rounds)
         seconds = statistics.median(times["ours"])
@@ -86,19 +96,19 @@ def _race(cell: str, shape: Shape, form: Form, rounds: int, rate: float) -> Iter
 def _interfaces(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
     rnn, module = LAYERS[cell](shape.width), getattr(rnnkit.linen, cell)(shape.width)
     params, xs, case = rnn.init(KEY, shape.inputs), jnp.asarray(shape.data()), f"dense {cell} {shape}"
-    training: Contestants = {
+    training: Variants = {
         "plain": compile_work(lambda params, xs: rnn.apply(params, xs)[1], params, shape, True),
         "Training through Linen": compile_work(module.apply, {"params": params}, shape, True),
         "Training through NNX": _with_nnx(rnn, params, shape),
         "Training in bfloat16": with_rnnkit(LAYERS[cell](shape.width, dtype="bfloat16"), shape, True),
     }
-    forward: Contestants = {
+    forward: Variants = {
         "plain": Compiled(rnn.apply, params, xs),
         "Forward in bfloat16": Compiled(LAYERS[cell](shape.width, dtype="bfloat16").apply, params, xs),
         "Forward without `jit`": lambda: jax.block_until_ready(rnn.apply(params, xs)),
     }
-    for contestants in (training, forward):
-        times = _time(contestants, 2 * rounds)  # These ratios are near 1, so they need more rounds.
+    for variants in (training, forward):
+        times = _time(variants, 2 * rounds)  # These ratios are near 1, so they need more rounds.
         plain = times.pop("plain")
         for work, samples in times.items():
             ratio = timing.ratio(plain, samples)
@@ -115,26 +125,26 @@ def _with_nnx(rnn: rnnkit.RNN, params: Any, shape: Shape) -> Compiled | None:
 
 def _one_step(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
     rnn, x = LAYERS[cell](shape.width), shape.data()[:1, 0]
-    contestants: Contestants = {}
+    variants: Variants = {}
     # OptimizedLSTMCell joins its kernels at every call, so for one step the plain cell may be faster.
-    for make_cell in [rivals.FLAX_CELLS[cell], *[nn.LSTMCell] * (cell == "LSTM")]:
+    for make_cell in [FLAX_CELLS[cell], *[nn.LSTMCell] * (cell == "LSTM")]:
         theirs = make_cell(shape.width)
         carry = theirs.initialize_carry(KEY, x.shape)
         weights = random_weights(functools.partial(theirs.init, KEY, carry, x))
-        contestants[make_cell.__name__] = Compiled(theirs.apply, weights, carry, x)
+        variants[make_cell.__name__] = Compiled(theirs.apply, weights, carry, x)
     ours = Compiled(rnn.step, random_weights(lambda: rnn.init(KEY, shape.inputs)), rnn.initialize_carry(1), x)
     times, case = (
-        _time(contestants | {"ours": ours}, 2 * rounds),
+        _time(variants | {"ours": ours}, 2 * rounds),
         f"{cell} 1, 1, {shape.inputs}, {shape.width}",
     )
-    ratio = min(timing.ratio(times[name], times["ours"]) for name in contestants)
+    ratio = min(timing.ratio(times[name], times["ours"]) for name in variants)
     yield Measurement(
         "One jitted `step` at B=1", "Flax's cell", case, ratio, statistics.median(times["ours"])
     )
 
 
-def _time(contestants: Contestants, rounds: int) -> dict[str, list[float]]:
-    return timing.race({name: run for name, run in contestants.items() if run}, rounds)
+def _time(variants: Variants, rounds: int) -> dict[str, list[float]]:
+    return timing.race({name: run for name, run in variants.items() if run}, rounds)
 
 
 def _matmul_rate(size: int = 1024) -> float:

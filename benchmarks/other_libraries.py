@@ -1,4 +1,7 @@
-"""The peers, each set up as it runs fastest. A function returns None where its peer cannot run."""
+"""Sets up a workload in Flax, Keras, PyTorch or onnxruntime, in the way that each runs fastest.
+
+A function returns None where its library is missing or cannot run on this device.
+"""
 
 import importlib.util
 from collections.abc import Callable
@@ -9,9 +12,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from benchmarks.contestants import KEY, Compiled, Form, Shape, compile_work, random_weights
+from benchmarks.workloads import KEY, Compiled, Form, Shape, compile_work, random_weights
 
 FLAX_CELLS: dict[str, Any] = {"LSTM": nn.OptimizedLSTMCell, "GRU": nn.GRUCell}
+FLAX_UNROLLS = 1, 4
 DENSE = Form()
 
 
@@ -66,7 +70,7 @@ def with_keras(cell: str, shape: Shape, train: bool, form: Form) -> Compiled | N
 def with_torch(
     cell: str, shape: Shape, train: bool, dtype: str = "float32", form: Form = DENSE
 ) -> Callable[[], object] | None:
-    """On JAX's device, with input that is time-major or already packed."""
+    """PyTorch runs on JAX's device, and its input is time-major or already packed."""
     if not importlib.util.find_spec("torch"):
         return None
     import torch
@@ -133,6 +137,7 @@ def with_onnxruntime(cell: str, shape: Shape, form: Form) -> Callable[[], object
     graph = helper.make_graph(nodes, cell, inputs, [output], initializers)
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
     settings = onnxruntime.SessionOptions()
-    settings.add_session_config_entry("session.force_spinning_stop", "1")  # Or it slows the next contestant.
+    # Threads that went on spinning would slow the library that is timed next.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
     return lambda: session.run(None, feed)

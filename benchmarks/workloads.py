@@ -1,4 +1,4 @@
-"""The work of a race, a forward pass or the gradients for parameters and inputs, and rnnkit doing it."""
+"""Defines and compiles the work that is timed: a forward pass, or the gradients of parameters and inputs."""
 
 import time
 from collections.abc import Callable
@@ -27,12 +27,14 @@ class Shape(NamedTuple):
         return np.random.default_rng(0).standard_normal((self.batch, self.steps, self.inputs), np.float32)
 
     def lengths(self) -> np.ndarray:
-        """Spread evenly from a fifth of the steps to all, in no order."""
+        """The lengths are spread evenly from a fifth of the steps to all of them, and shuffled."""
         spread = np.linspace(self.steps, max(1, self.steps // 5), self.batch).astype(np.int32)
         return np.random.default_rng(0).permutation(spread)
 
 
 class Form(NamedTuple):
+    """How the layers are stacked, and whether the rows are padded."""
+
     layers: int = 1
     bidirectional: bool = False
     lengths: np.ndarray | None = None
@@ -77,7 +79,7 @@ def compile_work(
     *more: Any,
     options: dict[str, Any] | None = None,
 ) -> Compiled:
-    """`outputs(params, xs, *more)`, or the gradient of their sum of squares."""
+    """Compiles `outputs(params, xs, *more)`, or for training the gradient of its sum of squares."""
     gradient = jax.grad(lambda *args: (outputs(*args).astype(np.float32) ** 2).sum(), (0, 1))
     return Compiled(gradient if train else outputs, params, shape.data(), *more, options=options)
 
