@@ -1,41 +1,23 @@
-"""Every Python snippet in the README, the docs and the notebooks runs. A page's snippets share names."""
+"""The README, the docs and the notebooks: their snippets run, and their links lead somewhere."""
 
-import json
-import pathlib
 import re
 import runpy
 
 import pytest
 
-ROOT = pathlib.Path(__file__).parents[1]
-PEERS = {"keras", "onnx", "onnxruntime", "safetensors", "torch"}
+from tests.support.pages import PAGES, ROOT, needs_devices, run_snippets, snippets
 
 
-def snippets(path):
-    text = path.read_text(encoding="utf-8")
-    if path.suffix == ".md":
-        return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
-
-
-PAGES = [
-    path
-    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb")
-    for path in sorted(ROOT.glob(pattern))
-]
-
-
-@pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "page"}
-    for snippet in snippets(page):
-        if "from flax import nnx" in snippet:
-            pytest.importorskip("flax.nnx", exc_type=ImportError)
-        for module in PEERS & set(re.findall(r"^(?:import|from) (\w+)", snippet, re.MULTILINE)):
-            pytest.importorskip(module)
-        exec(compile(snippet, str(page), "exec"), names)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name == "README.md" else pytest.mark.slow)
+        for page in PAGES
+        if snippets(page) and not needs_devices(page)
+    ],
+)
+def test_the_snippets_run(page, tmp_path):
+    run_snippets(page, tmp_path)
 
 
 def test_the_api_reference_is_what_the_docstrings_give():

@@ -19,19 +19,27 @@ def temporary_bytes(module, shape):
     )
 
 
+LSTMS, GRUS = (rnnkit.linen.LSTM, nn.OptimizedLSTMCell), (rnnkit.linen.GRU, nn.GRUCell)
+MORE_SIZES = [
+    ((1, 997, 16), 64),
+    ((1, 100, 32), 256),
+    ((8, 50, 16), 256),
+    ((7, 128, 35), 220),
+    ((20, 35, 650), 650),
+]
+
+
+@pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("ours", "cell"), [(rnnkit.linen.LSTM, nn.OptimizedLSTMCell), (rnnkit.linen.GRU, nn.GRUCell)]
-)
-@pytest.mark.parametrize(
-    ("shape", "width"),
+    ("ours", "cell", "shape", "width"),
     [
-        ((1, 997, 16), 64),
-        ((1, 100, 32), 256),
-        ((8, 50, 16), 256),
-        ((32, 128, 128), 128),
-        ((7, 128, 35), 220),
-        ((7, 192, 35), 220),
-        ((20, 35, 650), 650),
+        (*LSTMS, (32, 128, 128), 128),
+        (*GRUS, (7, 192, 35), 220),
+        *(
+            pytest.param(*pair, *size, marks=pytest.mark.slow)
+            for pair in (LSTMS, GRUS)
+            for size in MORE_SIZES
+        ),
     ],
 )
 def test_training_needs_no_more_than_flax(ours, cell, shape, width):

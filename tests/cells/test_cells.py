@@ -149,15 +149,3 @@ def test_recurrent_dropout_that_would_miss_a_renamed_matrix_is_refused():
         ValueError, match=r"multiplies by \['recurrent_kernel'\]. Override recurrent_matrices"
     ):
         rnn.apply(random_params(rnn, 3), XS, key=KEY)
-
-
-def test_a_constant_part_of_the_state_runs_under_shard_map():
-    rnn = rnnkit.RNN(
-        cell_with(
-            lambda a, ops: {"h": a, "one": jnp.ones(a.shape)}, state_features=lambda self: {"h": 4, "one": 4}
-        )
-    )
-    params, rows = random_params(rnn, 3), jax.sharding.PartitionSpec("data")
-    gradient = jax.grad(lambda xs: score(rnn.apply(params, xs)))
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
-    assert_close(jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows))(XS), gradient(XS))

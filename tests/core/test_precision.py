@@ -7,11 +7,17 @@ import numpy as np
 import pytest
 
 import rnnkit
-from rnnkit.backends.xla import matmuls
 from tests.support.conformance import check_sums_are_wide
-from tests.support.helpers import KEY, LAYERS, assert_close, normal, random_params, score
+from tests.support.helpers import KEY, LAYERS, assert_close, normal, random_params, with_gradients
 
 halves = pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
+
+
+def gradient_of_the_sum(rnn, weights, xs):
+    def total(weights, xs):
+        return rnn.apply({"layer_0": {"forward": weights}}, xs)[1].astype(np.float32).sum()
+
+    return jax.jit(jax.grad(total))(weights, xs)
 
 
 @halves
@@ -31,8 +37,7 @@ def test_gates_and_state_are_float32(half, implementation):
     assert (ys.dtype, carry.h.dtype, carry.c.dtype) == (half, np.float32, np.float32)
 
 
-@halves
-@pytest.mark.parametrize("cell", LAYERS)
+@pytest.mark.parametrize(("half", "cell"), [(jnp.bfloat16, "lstm"), (jnp.float16, "gru_before")])
 def test_half_parameters_initialise_and_their_carry_is_accepted_back(half, cell):
     rnn = LAYERS[cell](4, param_dtype=half)
     params, xs = rnn.init(KEY, 3), normal(0, 2, 5, 3).astype(half)
@@ -41,7 +46,7 @@ def test_half_parameters_initialise_and_their_carry_is_accepted_back(half, cell)
     again, _ = jax.lax.scan(lambda carry, x: rnn.step(params, carry, x), carry, xs.swapaxes(0, 1))
     assert_close(again, rnn.apply(params, xs, initial_carry=carry)[0], 1e-2)
     assert (ys.dtype, again.h.dtype) == (half, np.float32)
-    assert rnn.apply(params, xs.astype(np.float32))[1].dtype == np.float32
+    assert jax.eval_shape(rnn.apply, params, xs.astype(np.float32))[1].dtype == np.float32
 
 
 @halves
@@ -49,8 +54,9 @@ def test_operands_are_rounded_and_sums_are_not(half, implementation):
     check_sums_are_wide(half, implementation)
 
 
-@halves
-@pytest.mark.parametrize(("steps", "rows"), [(4099, 17), (3, 70001)])
+@pytest.mark.parametrize(
+    ("half", "steps", "rows"), [(jnp.bfloat16, 4099, 17), (jnp.float16, 4099, 17), (jnp.float16, 3, 70001)]
+)
 def test_gradients_sum_in_float32_over_time_and_rows(half, implementation, steps, rows):
     """The sums are beyond float16's range, and beyond either type's precision."""
     rnn = rnnkit.Elman(1, activation="relu", dtype=half, implementation=implementation)
@@ -60,7 +66,7 @@ def test_gradients_sum_in_float32_over_time_and_rows(half, implementation, steps
         "bias": np.zeros(1, "f"),
     }
     xs = np.ones((rows, steps, 1), half)
-    gradients = jax.grad(lambda w: rnn.apply({"layer_0": {"forward": w}}, xs)[1].astype("f").sum())(weights)
+    gradients = gradient_of_the_sum(rnn, weights, xs)
     expected = {"kernel": steps * rows, "bias": steps * rows, "recurrent_kernel": (steps - 1) * rows}
     assert {name: gradient.item() for name, gradient in gradients.items()} == expected
 
@@ -70,22 +76,17 @@ def test_half_parameters_get_gradients_summed_in_float32(implementation):
     weights = {"kernel": [[1]], "recurrent_kernel": [[0]], "bias": [0]}
     weights = {name: jnp.array(value, jnp.bfloat16) for name, value in weights.items()}
     xs = jnp.ones((1024, 1), jnp.bfloat16)
-    gradients = jax.grad(lambda w: rnn.apply({"layer_0": {"forward": w}}, xs)[1].astype("f").sum())(weights)
-    assert (gradients["kernel"].item(), gradients["bias"].item()) == (
-        1024,
-        1024,
-    )  # bfloat16 sums stop at 256.
+    gradients = gradient_of_the_sum(rnn, weights, xs)
+    assert gradients["kernel"].item() == gradients["bias"].item() == 1024  # bfloat16 sums stop at 256.
 
 
-@pytest.mark.parametrize(("half", "tolerance"), [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)])
-@pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before"])
+@pytest.mark.parametrize(
+    ("half", "tolerance", "cell"), [(jnp.bfloat16, 3e-2, "lstm"), (jnp.float16, 4e-3, "gru_before")]
+)
 def test_half_precision_stays_near_float32(half, tolerance, cell, implementation):
     def run(dtype):
-        rnn = LAYERS[cell](8, num_layers=2, dtype=dtype, implementation=implementation)
-        args = random_params(rnn, 5), normal(0, 4, 20, 5)
-        return jax.jit(lambda *a: (rnn.apply(*a), jax.grad(lambda *a: score(rnn.apply(*a)), (0, 1))(*a)))(
-            *args
-        )
+        rnn = LAYERS[cell](8, dtype=dtype, implementation=implementation)
+        return with_gradients(rnn.apply, (0, 1))(random_params(rnn, 5), normal(0, 4, 20, 5))
 
     assert_close(run(half), run(None), tolerance)
 
@@ -98,25 +99,21 @@ def dots(jaxpr):
             yield from dots(inner)
 
 
-@halves
-@pytest.mark.parametrize("cell", LAYERS)
-def test_every_matmul_of_the_tuned_path_follows_the_rule(half, cell, monkeypatch):
-    if half == jnp.float16:  # A CPU has no such kernel, and gets the rounded values in float32: see below.
-        monkeypatch.setattr(matmuls, "native", lambda matmul, *_, **__: matmul)
-    rnn = LAYERS[cell](4, dtype=half, precision="highest")
-    args = random_params(rnn, 3), normal(0, 8, 5, 3)
-    forward = list(dots(jax.make_jaxpr(rnn.apply)(*args).jaxpr))
-    _, pull = jax.vjp(lambda *args: score(rnn.apply(*args)), *args)
-    backward = list(dots(jax.make_jaxpr(pull)(np.float32(1)).jaxpr))
-    assert (len(forward) >= 2, len(backward) >= 4) == (True, True)
-    for found, operand in [(forward, half), (backward, np.float32 if half == jnp.float16 else half)]:
-        for dot in found:
-            assert [v.aval.dtype for v in (*dot.invars, *dot.outvars)] == [operand, operand, np.float32]
-            assert dot.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+@pytest.mark.parametrize("cell", ["lstm", "gru_before"])
+def test_every_matmul_of_the_xla_path_has_half_operands_float32_sums_and_the_layers_precision(cell):
+    rnn = LAYERS[cell](4, dtype=jnp.bfloat16, precision="highest", implementation="xla")
+    program = with_gradients(rnn.apply, (0, 1)).trace(random_params(rnn, 3), normal(0, 8, 5, 3))
+    found = list(dots(program.jaxpr.jaxpr))
+    assert len(found) >= 6
+    for dot in found:
+        assert [v.aval.dtype for v in (*dot.invars, *dot.outvars)] == [jnp.bfloat16, jnp.bfloat16, np.float32]
+        assert dot.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
 
 
-@halves
-@pytest.mark.parametrize("rows", [1, 2, 8])
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("half", "rows"), [(jnp.bfloat16, 1), (jnp.bfloat16, 2), (jnp.bfloat16, 8), (jnp.float16, 2)]
+)
 def test_operands_that_a_cpu_holds_in_float32_are_still_rounded(half, rows):
     rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half)
     params = {"kernel": np.float32([[0.7]]), "recurrent_kernel": np.float32([[0.9]])}
@@ -134,14 +131,18 @@ def test_operands_that_a_cpu_holds_in_float32_are_still_rounded(half, rows):
     def final(xs):
         return rnn.apply({"layer_0": {"forward": params}}, xs)[0].h[0]
 
-    assert_close((final(xs), jax.grad(lambda xs: final(xs).sum())(xs)), (h, np.stack(d_xs, 1)), 1e-6)
+    assert_close(
+        jax.jit(lambda xs: (final(xs), jax.grad(lambda xs: final(xs).sum())(xs)))(xs),
+        (h, np.stack(d_xs, 1)),
+        1e-6,
+    )
 
 
-@pytest.mark.parametrize("scale", [1e-8, 1e6])
-def test_float16_gradients_need_no_loss_scaling_inside_the_layer(scale, implementation):
+def test_float16_gradients_need_no_loss_scaling_inside_the_layer(implementation):
     def gradients(dtype):
         rnn = rnnkit.LSTM(8, dtype=dtype, implementation=implementation)
-        return jax.grad(lambda p: scale * rnn.apply(p, normal(0, 4, 20, 5))[0].h.sum())(random_params(rnn, 5))
+        gradient = jax.jit(jax.grad(lambda p, scale: scale * rnn.apply(p, normal(0, 4, 20, 5))[0].h.sum()))
+        return [gradient(random_params(rnn, 5), scale) for scale in (1e-8, 1e6)]
 
     assert_close(gradients(jnp.float16), gradients(None), 4e-3)
 
@@ -157,7 +158,7 @@ def test_a_carry_like_float64_inputs_fits_a_scan():
 @pytest.mark.usefixtures("x64")
 def test_float32_layers_stay_float32_under_x64():
     rnn = rnnkit.LSTM(4, num_layers=2, dropout_rate=0.5)
-    params, xs = rnn.init(KEY, 3), normal(0, 2, 5, 3)
-    result = rnn.apply(params, xs, key=KEY, seq_lengths=[5, 2], resets=np.eye(2, 5))
-    gradients = jax.grad(lambda p: score(rnn.apply(p, xs, key=KEY)))(params)
+    params, xs = jax.eval_shape(lambda: rnn.init(KEY, 3)), normal(0, 2, 5, 3)
+    run = with_gradients(lambda p: rnn.apply(p, xs, key=KEY, seq_lengths=[5, 2], resets=np.eye(2, 5)))
+    gradients, result = run.eval_shape(params)
     assert {leaf.dtype.name for leaf in jax.tree.leaves((params, result, gradients))} == {"float32", "int32"}

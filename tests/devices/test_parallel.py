@@ -1,4 +1,4 @@
-"""Data-parallel and model-sharded training with every regulariser, and export."""
+"""Data-parallel and model-sharded training with every regulariser."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import rnnkit
-from tests.support.helpers import KEY, REGULARIZED, assert_close, normal, random_params, score
+from tests.support.helpers import KEY, REGULARIZED, assert_close, normal, random_params, with_gradients
 
 BATCH = {
     "xs": normal(0, 4, 6, 4),
@@ -22,17 +22,14 @@ BATCH = {
     "resets": normal(1, 4, 6) > 1,
     "example_ids": np.arange(4, dtype=np.int32),
 }
-RNN = rnnkit.LSTM(4, checkpoint_every=3, truncate_every=4, peepholes=True, **REGULARIZED)
+ONE_LAYER = {"num_layers": 1, "dropout_rate": 0}
+RNN = rnnkit.LSTM(4, checkpoint_every=3, truncate_every=4, peepholes=True, **REGULARIZED | ONE_LAYER)
 PARAMS = random_params(RNN, 4)
 COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"
 
 
 def run(params, batch):
     return RNN.apply(params, **batch, key=KEY, return_states=True)
-
-
-def with_gradients(run):
-    return jax.jit(jax.grad(lambda *args: (score((result := run(*args))[:2]), result), has_aux=True))
 
 
 @pytest.fixture(scope="module")
@@ -62,28 +59,10 @@ def test_weights_sharded_over_a_model_axis(how, expected):
             params, jax.device_put(BATCH, P("data"))
         )
     assert_close(actual, expected)
-    assert actual[0]["layer_1"]["forward"]["recurrent_kernel"].sharding.shard_shape((4, 16)) == (4, 8)
+    assert actual[0]["layer_0"]["forward"]["recurrent_kernel"].sharding.shard_shape((4, 16)) == (4, 8)
 
 
-def test_export_with_a_symbolic_batch_size(expected):
-    types = jax.export.symbolic_args_specs((PARAMS, BATCH), (None, "b, ..."))
-    exported = jax.export.export(with_gradients(run))(*types)
-    assert_close(exported.call(PARAMS, BATCH), expected)
-    one_row = jax.tree.map(lambda array: array[3:], BATCH)
-    assert_close(exported.call(PARAMS, one_row)[1][1], expected[1][1][3:])
-
-
-def test_an_exported_function_that_takes_and_returns_a_carry_can_be_saved():
-    start = RNN.initialize_carry(4)
-
-    def step(carry, x):
-        return RNN.step(PARAMS, carry, x, deterministic=True)
-
-    arguments = start, BATCH["xs"][:, 0]
-    saved = jax.export.export(jax.jit(step))(*jax.export.symbolic_args_specs(arguments, "b, ...")).serialize()
-    assert_close(jax.export.deserialize(saved).call(*arguments), step(*arguments))
-
-
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

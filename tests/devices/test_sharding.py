@@ -1,5 +1,7 @@
 """Four devices give the results of one."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import rnnkit
-from tests.support.helpers import KEY, assert_close, normal, random_params, score
+from tests.support.helpers import KEY, assert_close, normal, random_params, score, with_gradients
 
 XS, LENGTHS, IDS = normal(0, 8, 40, 3), np.array([40, 3, 0, 17, 40, 9, 1, 22]), np.arange(8)
+PARAMS = random_params(rnnkit.LSTM(4), 3)
 ROWS = P("data")
 
 
@@ -17,39 +20,29 @@ def make_mesh(axis_type):
     return jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
 
 
-@pytest.fixture(params=[rnnkit.LSTM, rnnkit.GRU])
-def layer(request, implementation):
-    rnn = request.param(4, num_layers=2, dropout_rate=0.3, implementation=implementation)
-    return rnn, random_params(rnn, 3)
+@functools.cache
+def on_one_device(implementation):
+    """A function with dropout and the default carry, and its gradients and results without sharding."""
+    rnn = rnnkit.LSTM(4, input_dropout_rate=0.3, implementation=implementation)
 
+    def run(params, xs, lengths, ids=None):
+        return rnn.apply(params, xs, seq_lengths=lengths, resets=xs[..., 0] > 1.5, key=KEY, example_ids=ids)
 
-def with_gradients(run):
-    def loss(params, xs, *rest):
-        result = run(params, xs, *rest)
-        return score(result), result
-
-    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
-
-
-def runner(rnn):
-    return lambda params, xs, lengths, ids: rnn.apply(
-        params, xs, seq_lengths=lengths, resets=xs[..., 0] > 1.5, key=KEY, example_ids=ids
-    )
+    return run, with_gradients(run, (0, 1))(PARAMS, XS, LENGTHS)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_shard_map_with_the_default_carry(layer, check_vma):
-    rnn, params = layer
+def test_shard_map_with_the_default_carry(implementation, check_vma):
+    run, expected = on_one_device(implementation)
     mesh = make_mesh(AxisType.Auto)
     sharded = jax.shard_map(
-        runner(rnn), mesh=mesh, in_specs=(P(), ROWS, ROWS, ROWS), out_specs=ROWS, check_vma=check_vma
+        run, mesh=mesh, in_specs=(P(), ROWS, ROWS, ROWS), out_specs=ROWS, check_vma=check_vma
     )
-    args = params, XS, LENGTHS, IDS
-    assert_close(with_gradients(sharded)(*args), with_gradients(runner(rnn))(*args))
+    assert_close(with_gradients(sharded, (0, 1))(PARAMS, XS, LENGTHS, IDS), expected)
 
 
 def test_derivatives_inside_shard_map():
-    rnn = rnnkit.LSTM(4)
+    rnn = rnnkit.Elman(4)
     params = random_params(rnn, 3)
 
     def derivatives(xs):
@@ -65,13 +58,12 @@ def test_derivatives_inside_shard_map():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_jit_with_the_default_carry_and_ids(layer, axis_type):
-    rnn, params = layer
-    expected = with_gradients(runner(rnn))(params, XS, LENGTHS, None)
+def test_sharded_jit_with_the_default_carry_and_ids(implementation, axis_type):
+    run, expected = on_one_device(implementation)
     with jax.set_mesh(make_mesh(axis_type)):
         xs, lengths = jax.device_put((XS, LENGTHS), ROWS)
-        actual = with_gradients(runner(rnn))(jax.device_put(params, P()), xs, lengths, None)
-        program = jax.jit(runner(rnn)).lower(params, xs, lengths, None).compile().as_text()
+        actual = with_gradients(run, (0, 1))(jax.device_put(PARAMS, P()), xs, lengths)
+        program = jax.jit(run).lower(PARAMS, xs, lengths).compile().as_text()
     assert_close(actual, expected)
     assert actual[1][1].sharding.shard_shape((8, 40, 4)) == (2, 40, 4)
     assert not any(collective in program for collective in ("all-gather", "all-reduce", "all-to-all"))
@@ -137,7 +129,7 @@ def test_a_scan_of_steps_from_initialize_carry(how):
 
 
 def test_gradients_by_example_and_through_a_partly_manual_mesh():
-    rnn = rnnkit.GRU(4)
+    rnn = rnnkit.Elman(4)
     params = jax.tree.map(jax.numpy.asarray, random_params(rnn, 3))
 
     def outputs(params, xs):
@@ -147,9 +139,27 @@ def test_gradients_by_example_and_through_a_partly_manual_mesh():
         return jax.grad(lambda *args: (function(*args) ** 2).sum())
 
     by_example = jax.jit(jax.vmap(gradient(outputs), (None, 0)))
-    expected = by_example(params, XS), gradient(outputs)(params, XS)
+    expected = by_example(params, XS), jax.jit(gradient(outputs))(params, XS)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
         xs = jax.device_put(XS, ROWS)
         mapped = jax.shard_map(outputs, in_specs=(P(), ROWS), out_specs=ROWS, axis_names={"data"})
         actual = by_example(params, xs), jax.jit(gradient(mapped))(jax.device_put(params, P()), xs)
     assert_close(actual, expected)
+
+
+class CellWithAConstant(rnnkit.Cell):
+    gates = 1
+
+    def state_features(self):
+        return {"h": self.features, "one": self.features}
+
+    def update(self, state, inputs, vectors, ops):
+        h = inputs[0] + ops.dot("recurrent_kernel", state["h"], 1)[0]
+        return {"h": h, "one": jax.numpy.ones(h.shape)}
+
+
+def test_a_constant_part_of_the_state_runs_under_shard_map():
+    rnn = rnnkit.RNN(CellWithAConstant(4))
+    gradient = jax.grad(lambda xs: score(rnn.apply(random_params(rnn, 3), xs)))
+    sharded = jax.shard_map(gradient, mesh=make_mesh(AxisType.Auto), in_specs=ROWS, out_specs=ROWS)
+    assert_close(jax.jit(sharded)(XS[:, :6]), jax.jit(gradient)(XS[:, :6]))

@@ -1,1 +1,1 @@
-"""Tests of the examples and the benchmarks, at toy sizes."""
+"""Tests of the examples, at toy sizes."""

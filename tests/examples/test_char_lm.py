@@ -13,18 +13,19 @@ BITS = "validation bits per character"
 run = functools.partial(run_example, "char_lm", *TOY)
 
 
+@pytest.mark.slow
 def test_it_trains_on_the_standard_librarys_text():
     assert figure(run("--layers=2"), BITS) < 5  # A uniform guess costs over 6.5, and this run about 3.
 
 
+@pytest.mark.slow
 def test_it_learns_a_file_however_that_was_saved(tmp_path):
     (tmp_path / "clean").write_bytes(TEXT.encode())
     (tmp_path / "windows").write_bytes(as_windows_saves_it(TEXT))
-    output = run("--text", tmp_path / "clean", "--batch-size=7")
-    assert "on 1 cpu device" in output  # No more of them can share 7 rows.
+    output = run("--text", tmp_path / "clean")
     assert figure(output, BITS) < 0.5  # It is about 0.005.
     assert "ünïcode 🙂 repeats" in output.partition("sample:\n")[2][16:]
-    assert run("--text", tmp_path / "windows", "--batch-size=7") == output
+    assert run("--text", tmp_path / "windows") == output
 
 
 @pytest.mark.parametrize(

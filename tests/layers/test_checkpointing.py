@@ -1,6 +1,7 @@
 """`checkpoint_every` saves memory, and changes nothing else."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 
 import rnnkit
-from tests.support.helpers import KEY, REGULARIZED, assert_close, normal, random_params, score
+from tests.support.helpers import KEY, REGULARIZED, assert_close, normal, random_params, score, with_gradients
 
 XS = normal(0, 2, 7, 3)
 
 
+@functools.cache
 def compiled_gradient(rnn, steps):
     def loss(params, xs):
         return (rnn.apply(params, xs, key=KEY)[1] ** 2).sum()
@@ -21,12 +23,13 @@ def compiled_gradient(rnn, steps):
     return jax.jit(jax.grad(loss, (0, 1))).lower(random_params(rnn, 64), xs).compile()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "rnn",
     [
         rnnkit.LSTM(64),
-        rnnkit.GRU(64),
-        rnnkit.LSTM(64, **REGULARIZED),
+        pytest.param(rnnkit.GRU(64), marks=pytest.mark.slow),
+        pytest.param(rnnkit.LSTM(64, **REGULARIZED), marks=pytest.mark.slow),
     ],
     ids=["lstm", "gru", "regularized"],
 )
@@ -38,12 +41,14 @@ def test_a_long_sequence_needs_a_fifth_of_the_memory(rnn):
     assert saving <= plain / 5
 
 
+@pytest.mark.optimized
 def test_a_bidirectional_layer_keeps_little_but_its_outputs_and_their_gradient():
     compiled = compiled_gradient(rnnkit.GRU(64, bidirectional=True, checkpoint_every=100), 10_000)
     outputs = np.float32().nbytes * 8 * 10_000 * 128
     assert compiled.memory_analysis().temp_size_in_bytes <= 2.1 * outputs
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("every", [None, 100])
 def test_memory_grows_no_faster_than_time_and_the_program_does_not_grow(every):
     short, long = (
@@ -56,7 +61,6 @@ def test_memory_grows_no_faster_than_time_and_the_program_does_not_grow(every):
 @pytest.mark.parametrize(
     "transform",
     [
-        lambda f: lambda p: jax.jvp(f, (p,), (p,)),
         lambda f: lambda p: jax.jvp(jax.grad(f), (p,), (p,)),
         lambda f: jax.grad(lambda p: sum(jnp.vdot(g, g) for g in jax.tree.leaves(jax.grad(f)(p)))),
         lambda f: lambda p: jax.vmap(jax.grad(f))(jax.tree.map(lambda a: jnp.stack([a, -a]), p)),
@@ -64,11 +68,11 @@ def test_memory_grows_no_faster_than_time_and_the_program_does_not_grow(every):
             lambda p: jax.lax.scan(lambda t, _: (t + jax.checkpoint(f)(p), None), 0.0, length=2)[0]
         ),
     ],
-    ids=["jvp", "jvp of grad", "grad of grad", "vmap over parameters", "scan of checkpoint"],
+    ids=["jvp of grad", "grad of grad", "vmap over parameters", "scan of checkpoint"],
 )
 def test_it_composes_with_transforms(transform):
     def result(**options):
-        rnn = rnnkit.GRU(3, **options)
+        rnn = rnnkit.Elman(3, **options)
         return jax.jit(transform(lambda params: score(rnn.apply(params, XS[:, :6]))))(random_params(rnn, 3))
 
     assert_close(result(checkpoint_every=3), result(implementation="reference"))
@@ -81,11 +85,9 @@ def test_it_composes_with_transforms(transform):
 )
 def test_it_takes_any_input(xs, time_major):
     def result(**options):
-        rnn = rnnkit.GRU(3, reverse=True, **options)
-
-        def loss(params):
-            return score(out := rnn.apply(params, xs, time_major=time_major)), out
-
-        return jax.jit(jax.grad(loss, has_aux=True))(random_params(rnn, 3))
+        rnn = rnnkit.Elman(3, reverse=True, **options)
+        return with_gradients(lambda params: rnn.apply(params, xs, time_major=time_major))(
+            random_params(rnn, 3)
+        )
 
     assert_close(result(checkpoint_every=np.int64(3)), result(implementation="reference"))

@@ -22,17 +22,10 @@ from tests.support.helpers import (
 ONES = np.ones((4, 6, 16), np.float32)
 
 
-@pytest.fixture
-def show(implementation):
+@pytest.fixture(scope="module")
+def show():
     """A layer whose outputs on `ONES` are 0 or 4: the product of two masks."""
-    rnn = rnnkit.Elman(
-        16,
-        activation="relu",
-        num_layers=2,
-        dropout_rate=0.5,
-        input_dropout_rate=0.5,
-        implementation=implementation,
-    )
+    rnn = rnnkit.Elman(16, activation="relu", num_layers=2, dropout_rate=0.5, input_dropout_rate=0.5)
     params = identity_params(rnn, 16)
     whole = rnn.apply(params, ONES, key=KEY)[1]
     assert set(np.unique(whole)) == {0, 4}
@@ -44,11 +37,11 @@ def test_the_oracles_threefry_gives_the_published_vector():
     assert tuple(map(int, words)) == (0xC4923A9C, 0x483DF7A0)
 
 
-@pytest.mark.parametrize("options", [{"bidirectional": True}, {"reverse": True}, {}])
-def test_masks_are_the_documented_function_of_their_address(options, implementation):
-    rnn = rnnkit.LSTM(
-        5, num_layers=3, input_dropout_rate=0.2, dropout_rate=0.4, implementation=implementation, **options
-    )
+@pytest.mark.parametrize(
+    "options", [{"bidirectional": True, "num_layers": 2}, {"reverse": True, "num_layers": 3}]
+)
+def test_masks_are_the_documented_function_of_their_address(options):
+    rnn = rnnkit.Elman(5, input_dropout_rate=0.2, dropout_rate=0.4, **options)
     params, xs, ids = random_params(rnn, 3), normal(0, 3, 6, 3), [7, 2**32 - 1, 0]
     mask, resets = normal(1, 3, 6) < 0.7, normal(2, 3, 6) > 1
     carry, ys = rnn.apply(params, xs, key=KEY, example_ids=ids, mask=mask, resets=resets)
@@ -56,7 +49,7 @@ def test_masks_are_the_documented_function_of_their_address(options, implementat
     zeros = {name: np.zeros(part.shape) for name, part in parts(carry).items()}
     rates = oracle.Options((0, 7), rnn.reverse, dropout_rate=0.4, input_dropout_rate=0.2)
     assert_close(
-        (parts(carry), ys), oracle.run("lstm", params, xs, zeros, zeros, mask, resets, rates, ids)[:2]
+        (parts(carry), ys), oracle.run("tanh", params, xs, zeros, zeros, mask, resets, rates, ids)[:2]
     )
 
 
@@ -106,14 +99,18 @@ def test_microbatches_and_vmap_with_ids_get_the_masks_of_the_whole(show):
 
 def test_the_backward_pass_uses_the_forward_mask(show):
     rnn, params, whole = show
-    assert_equal(jax.grad(lambda xs: jax.checkpoint(rnn.apply)(params, xs, key=KEY)[1].sum())(ONES), whole)
+    assert_equal(
+        jax.jit(jax.grad(lambda xs: jax.checkpoint(rnn.apply)(params, xs, key=KEY)[1].sum()))(ONES), whole
+    )
 
 
 def test_deterministic_turns_dropout_off_and_rate_one_drops_everything(show):
     rnn, params, _ = show
     assert_equal(rnn.apply(params, ONES, deterministic=True, key=KEY)[1], ONES)
     everything = dataclasses.replace(rnn, dropout_rate=1)
-    total, gradient = jax.value_and_grad(lambda xs: everything.apply(params, xs, key=KEY)[1].sum())(ONES)
+    total, gradient = jax.jit(jax.value_and_grad(lambda xs: everything.apply(params, xs, key=KEY)[1].sum()))(
+        ONES
+    )
     assert (total, gradient.any()) == (0, False)
 
 

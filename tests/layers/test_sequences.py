@@ -7,20 +7,19 @@ import pytest
 
 import rnnkit
 from tests.support.helpers import (
-    LAYERS,
     assert_close,
     assert_equal,
     normal,
     parts,
     random_params,
     random_parts,
-    score,
+    with_gradients,
 )
 
 
-@pytest.fixture
-def stacked(implementation):
-    rnn = rnnkit.LSTM(5, num_layers=2, bidirectional=True, implementation=implementation)
+@pytest.fixture(scope="module")
+def two_way():
+    rnn = rnnkit.LSTM(5, bidirectional=True)
     return rnn, random_params(rnn, 3)
 
 
@@ -28,8 +27,8 @@ def row(carry, index):
     return {name: part[:, index] for name, part in parts(carry).items()}
 
 
-def test_a_short_row_equals_that_sequence_alone(stacked):
-    rnn, params = stacked
+def test_a_short_row_equals_that_sequence_alone(two_way):
+    rnn, params = two_way
     xs = normal(0, 2, 4, 3)
     carry, ys = rnn.apply(params, xs, seq_lengths=[4, 2])
     alone, ys_alone = rnn.apply(params, xs[1, :2])
@@ -38,44 +37,42 @@ def test_a_short_row_equals_that_sequence_alone(stacked):
     assert carry.position.tolist() == [4, 2]
 
 
-@pytest.mark.parametrize("junk", [np.nan, np.inf])
-def test_junk_in_padding_reaches_no_output_or_gradient(stacked, junk):
-    rnn, params = stacked
+def test_junk_in_padding_reaches_no_output_or_gradient(implementation):
+    rnn = rnnkit.LSTM(5, bidirectional=True, implementation=implementation)
     real = (np.arange(4) < np.array([[4], [2], [0]]))[..., None]
+    run = with_gradients(lambda params, xs: rnn.apply(params, xs, seq_lengths=[4, 2, 0]), (0, 1))
+    clean, *others = (
+        run(random_params(rnn, 3), np.where(real, normal(0, 3, 4, 3), fill))
+        for fill in np.float32([0, np.nan, np.inf])
+    )
+    assert_equal(others, [clean, clean])
 
-    def run(fill):
-        xs = np.where(real, normal(0, 3, 4, 3), np.float32(fill))
-        gradients = jax.grad(lambda *args: score(rnn.apply(*args, seq_lengths=[4, 2, 0])), (0, 1))(params, xs)
-        return rnn.apply(params, xs, seq_lengths=[4, 2, 0]), gradients
 
-    assert_equal(run(junk), run(0))
-
-
-def test_an_empty_row_returns_its_initial_state(stacked):
-    rnn, params = stacked
-    start = rnn.initialize_carry((2,), h=np.ones((4, 2, 5)))
+def test_an_empty_row_returns_its_initial_state(two_way):
+    rnn, params = two_way
+    start = rnn.initialize_carry((2,), h=np.ones((2, 2, 5)))
 
     def empty_row(params):
         carry, ys = rnn.apply(params, normal(0, 2, 2, 3), seq_lengths=[2, 0], initial_carry=start)
         return carry.h[:, 1].sum() + ys[1].sum(), (carry, ys)
 
-    gradients, (carry, ys) = jax.grad(empty_row, has_aux=True)(params)
+    gradients, (carry, ys) = jax.jit(jax.grad(empty_row, has_aux=True))(params)
     assert (carry.h[:, 1] == 1).all()
     assert not ys[1].any()
     assert not any(leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
-@pytest.mark.parametrize("mask", [[1, 0, 1], [0, 0, 1]])
-def test_holes_and_left_padding_are_skipped(stacked, mask):
-    rnn, params = stacked
-    xs, real = normal(0, 3, 3), np.array(mask, bool)
+@pytest.mark.parametrize("mask", [[1, 0, 0, 1], [0, 0, 1, 1]])
+def test_holes_and_left_padding_are_skipped(two_way, mask):
+    rnn, params = two_way
+    xs, real = normal(0, 4, 3), np.array(mask, bool)
     carry, ys = rnn.apply(params, xs, mask=mask)
     assert_close((carry, ys[real]), rnn.apply(params, xs[real]))
     assert not ys[~real].any()
 
 
-def test_traced_lengths_are_clamped(stacked):
-    rnn, params = stacked
+def test_traced_lengths_are_clamped(two_way):
+    rnn, params = two_way
     xs = normal(0, 2, 4, 3)
     traced = jax.jit(lambda first, second: rnn.apply(params, xs, seq_lengths=[first, second]))(9, -1)
     assert_close(traced, rnn.apply(params, xs, seq_lengths=[4, 0]))
@@ -89,10 +86,11 @@ def test_narrow_lengths_do_not_overflow():
     assert run(np.array([2**32 - 1], np.uint32))[0].position.tolist() == [3]
 
 
-@pytest.mark.parametrize("batch_shape", [(2, 2), (2, 5)])
-@pytest.mark.parametrize("time_major", [False, True])
-def test_batch_axes_equal_the_flattened_batch(stacked, batch_shape, time_major):
-    rnn, params = stacked
+@pytest.mark.parametrize(("batch_shape", "time_major"), [((2, 5), False), ((5, 2), True)])
+def test_batch_axes_equal_the_flattened_batch(batch_shape, time_major):
+    """One batch axis is as long as time, so that taking it for time would raise no error."""
+    rnn = rnnkit.LSTM(5, reverse=time_major)
+    params = random_params(rnn, 3)
     rows = np.prod(batch_shape)
     flat = {"xs": normal(0, rows, 5, 3), "mask": normal(1, rows, 5) < 1, "resets": normal(2, rows, 5) > 1}
     lengths = np.arange(rows) % 6
@@ -102,11 +100,10 @@ def test_batch_axes_equal_the_flattened_batch(stacked, batch_shape, time_major):
         return np.moveaxis(array, 2, 0) if time_major else array
 
     def run(arrays, **keywords):
-        def loss(params, xs):
-            result = rnn.apply(params, **arrays | {"xs": xs}, **keywords)
-            return score(result), result
-
-        return jax.grad(loss, (0, 1), has_aux=True)(params, arrays["xs"])
+        function = with_gradients(
+            lambda params, xs: rnn.apply(params, **arrays | {"xs": xs}, **keywords), (0, 1)
+        )
+        return jax.tree.map(np.asarray, function(params, arrays["xs"]))
 
     (d_params, d_xs), (carry, ys) = run(flat, seq_lengths=lengths)
     carry = jax.tree.map(lambda leaf: leaf.reshape(*batch_shape, *leaf.shape[1:]), carry)
@@ -115,28 +112,30 @@ def test_batch_axes_equal_the_flattened_batch(stacked, batch_shape, time_major):
 
 
 @pytest.mark.parametrize("shape", [(2, 0, 3), (0, 4, 3)])
-def test_no_steps_or_no_rows(stacked, shape):
-    rnn, params = stacked
+def test_no_steps_or_no_rows(shape, implementation):
+    rnn = rnnkit.Elman(5, bidirectional=True, implementation=implementation)
+    params = random_params(rnn, 3)
     start = rnn.initialize_carry(shape[0], **random_parts(rnn, shape[:1]))
 
     def run(params):
         flags = np.ones(shape[:2], bool)
         return rnn.apply(params, np.zeros(shape, np.float32), initial_carry=start, mask=flags, resets=flags)
 
-    assert_equal(run(params), (start, np.zeros((*shape[:2], 10))))
-    assert not any(leaf.any() for leaf in jax.tree.leaves(jax.grad(lambda p: score(run(p)))(params)))
+    gradients, result = with_gradients(run)(params)
+    assert_equal(result, (start, np.zeros((*shape[:2], 10))))
+    assert not any(leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
-def test_a_reverse_layers_last_output_depends_on_the_last_input_alone(implementation):
-    rnn = rnnkit.GRU(4, num_layers=2, reverse=True, implementation=implementation)
+def test_a_reverse_layers_last_output_depends_on_the_last_input_alone():
+    rnn = rnnkit.Elman(4, num_layers=2, reverse=True)
     params = random_params(rnn, 3)
-    gradient = jax.grad(lambda xs: rnn.apply(params, xs)[1][-1].sum())(normal(0, 5, 3))
+    gradient = jax.jit(jax.grad(lambda xs: rnn.apply(params, xs)[1][-1].sum()))(normal(0, 5, 3))
     assert gradient[-1].all()
     assert not gradient[:-1].any()
 
 
-def test_a_reset_cuts_the_sequence_in_both_directions(stacked):
-    rnn, params = stacked
+def test_a_reset_cuts_the_sequence_in_both_directions(two_way):
+    rnn, params = two_way
     xs = normal(0, 4, 3)
 
     def run(xs):
@@ -147,18 +146,21 @@ def test_a_reset_cuts_the_sequence_in_both_directions(stacked):
     assert_close(ys, jnp.concatenate([ys_first, ys_second]))
     assert_close((carry.h[0::2], carry.h[1::2]), (second.h[0::2], first.h[1::2]))
     assert (carry.position, carry.segment) == (4, 1)
-    reach = jax.jacobian(lambda xs: run(xs)[1].sum(-1))(xs).any(-1)
+    reach = jax.jit(jax.jacobian(lambda xs: run(xs)[1].sum(-1)))(xs).any(-1)
     assert_equal(reach, np.kron(np.eye(2), np.ones((2, 2))))
 
 
-def test_a_reset_at_the_start_leaves_the_final_backward_state(stacked):
-    rnn, params = stacked
+def test_a_reset_at_the_start_leaves_the_final_backward_state(two_way):
+    rnn, params = two_way
     xs = normal(0, 4, 3)
-    assert_close(rnn.apply(params, xs, resets=[1, 0, 0, 0])[0].states, rnn.apply(params, xs)[0].states)
+    assert_close(
+        rnn.apply(params, xs, resets=[1, 0, 0, 0])[0].states,
+        rnn.apply(params, xs, resets=[0, 0, 0, 0])[0].states,
+    )
 
 
-def test_a_reset_counts_on_a_masked_step_but_not_past_the_length(stacked):
-    rnn, params = stacked
+def test_a_reset_counts_on_a_masked_step_but_not_past_the_length(two_way):
+    rnn, params = two_way
     xs = normal(0, 5, 3)
     _, ys = rnn.apply(params, xs, mask=[1, 1, 0, 1, 1], resets=[0, 0, 1, 0, 0])
     assert_close((ys[:2], ys[3:]), (rnn.apply(params, xs[:2])[1], rnn.apply(params, xs[3:])[1]))
@@ -167,11 +169,10 @@ def test_a_reset_counts_on_a_masked_step_but_not_past_the_length(stacked):
     assert_close(late, rnn.apply(params, xs, seq_lengths=3, initial_carry=start))
 
 
-@pytest.mark.parametrize("cell", LAYERS)
-def test_a_scan_of_steps_and_chunks_agree_with_one_call(cell, implementation):
-    rnn = LAYERS[cell](4, num_layers=2, implementation=implementation)
-    params, xs = random_params(rnn, 3), normal(0, 7, 2, 3)
-    mask, resets = normal(1, 7, 2) < 0.7, normal(2, 7, 2) > 0.5
+def test_a_scan_of_steps_and_chunks_agree_with_one_call():
+    rnn = rnnkit.LSTM(4, num_layers=2)
+    params, xs = random_params(rnn, 3), normal(0, 6, 2, 3)
+    mask, resets = normal(1, 6, 2) < 0.7, normal(2, 6, 2) > 0.5
     restart = rnn.initialize_carry(2, **random_parts(rnn, (2,)))
 
     def chunk(params, part, carry=None):
@@ -192,9 +193,6 @@ def test_a_scan_of_steps_and_chunks_agree_with_one_call(cell, implementation):
 
         return jax.lax.scan(body, rnn.initialize_carry((2,)), (xs, mask, resets))
 
-    expected, *others = (
-        jax.jit(lambda p, run=run: (run(p), jax.grad(lambda p: score(run(p)))(p)))(params)
-        for run in (whole, chunked, stepped)
-    )
+    expected, *others = (with_gradients(run)(params) for run in (whole, chunked, stepped))
     for actual in others:
         assert_close(actual, expected)

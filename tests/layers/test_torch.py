@@ -16,6 +16,7 @@ from tests.support.helpers import (
     random_parts,
 )
 
+pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 
 PEERS = {
@@ -48,10 +49,10 @@ def torch_weights(params):
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
 @pytest.mark.parametrize("cell", PEERS)
-def test_outputs_states_and_gradients_match(cell, implementation):
+def test_outputs_states_and_gradients_match(cell):
     batch, steps, features, width = 6, 50, 7, 16
     lengths = [50, 3, 27, 1, 50, 41]
-    rnn = OURS[cell](width, num_layers=2, bidirectional=True, implementation=implementation)
+    rnn = OURS[cell](width, num_layers=2, bidirectional=True)
     args = random_params(rnn, features), normal(0, batch, steps, features), random_parts(rnn, (batch,))
 
     def ours(params, xs, state):
@@ -60,7 +61,7 @@ def test_outputs_states_and_gradients_match(cell, implementation):
         )
         return parts(carry), ys
 
-    result, pull = jax.vjp(ours, *args)
+    result, pull = jax.vjp(jax.jit(ours), *args)
     weights = random_like(result, 5)
 
     params, xs, state = tensors = jax.tree.map(

@@ -67,6 +67,11 @@ def score(result):
     )
 
 
+def with_gradients(run, argnums=0):
+    """A jitted function that returns the gradients of `run`'s score, and its result."""
+    return jax.jit(jax.grad(lambda *args: (score((result := run(*args))[:2]), result), argnums, has_aux=True))
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     """Leaf by leaf, the largest error is within `tolerance` of the largest expected value."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)

@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import rnnkit
-from tests.support.helpers import REGULARIZED, assert_close, normal, random_params, score
+from tests.support.helpers import REGULARIZED, assert_close, normal, random_params, with_gradients
 
 rnn = rnnkit.LSTM(4, **REGULARIZED)
 params = random_params(rnn, 3)
@@ -31,10 +31,6 @@ batch = {
 
 def run(params, batch):
     return rnn.apply(params, **batch, key=rnnkit.rng.Stream(5, 3).next("dropout"))
-
-
-def with_gradients(run):
-    return jax.jit(jax.grad(lambda *args: (score(result := run(*args)), result), has_aux=True))
 
 
 expected = with_gradients(run)(params, batch)

@@ -25,6 +25,7 @@ def made_up_treebank(seed, count):
     return text
 
 
+@pytest.mark.slow
 def test_it_learns_tags_that_need_the_spelling_and_the_next_word(tmp_path):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     arguments = ["--features=16", "--epochs=4", "--batch-words=64"]

@@ -27,12 +27,14 @@ def write(path, **splits):
     return path
 
 
+@pytest.mark.slow
 def test_an_lstm_learns_a_cycle_of_chords(tmp_path):
     output = run_example("chorales", "--data", write(tmp_path / "data"), *TOY)
     assert output.splitlines()[-1].startswith("test NLL: ")
     assert figure(output, "test NLL") < 1  # Each key's frequency alone costs 4.5.
 
 
+@pytest.mark.slow
 def test_the_epoch_is_chosen_on_the_validation_split(tmp_path):
     """The more that a GRU learns of the cycle, the worse it does on the reversed one."""
     backwards = cycles(CHORDS[::-1], 3)

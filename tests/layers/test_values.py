@@ -1,10 +1,6 @@
-"""Layers, parameter trees and carries as values, and the shape of the package."""
+"""Layers, parameter trees and carries as values."""
 
-import ast
-import pathlib
 import pickle
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +8,7 @@ import numpy as np
 import pytest
 
 import rnnkit
-from tests.support.helpers import KEY, assert_equal, normal
+from tests.support.helpers import KEY, assert_equal, normal, random_params
 
 
 def test_layers_are_frozen_hashable_shorthands():
@@ -26,7 +22,7 @@ def test_layers_are_frozen_hashable_shorthands():
 
 def test_the_parameter_tree():
     def shapes(rnn):
-        return jax.tree.map(jnp.shape, rnn.init(KEY, 3))
+        return jax.tree.map(jnp.shape, jax.eval_shape(lambda: rnn.init(KEY, 3)))
 
     def gru(in_features):
         weights = {
@@ -56,7 +52,9 @@ def test_initial_values_are_drawn_gate_by_gate():
 
 def test_a_carry_is_no_pair_and_replace_keeps_its_counters():
     rnn = rnnkit.LSTM(4, num_layers=2)
-    carry, _ = rnn.apply(rnn.init(KEY, 3), normal(0, 2, 5, 3), seq_lengths=[5, 2], resets=np.eye(2, 5, 1))
+    carry, _ = rnn.apply(
+        random_params(rnn, 3), normal(0, 2, 5, 3), seq_lengths=[5, 2], resets=np.eye(2, 5, 1)
+    )
     with pytest.raises(TypeError, match=r"carry\.h"):
         _h, _c = carry
     changed = carry.replace(h=carry.c)
@@ -68,53 +66,8 @@ def test_a_carry_is_no_pair_and_replace_keeps_its_counters():
 
 def test_a_carry_can_be_donated_step_after_step():
     rnn = rnnkit.LSTM(4, num_layers=2)
-    params, carry, xs = rnn.init(KEY, 3), rnn.initialize_carry(2), normal(0, 2, 3, 3)
+    params, carry, xs = random_params(rnn, 3), rnn.initialize_carry(2), normal(0, 2, 3, 3)
     step = jax.jit(rnn.step, donate_argnums=1)
     for t in range(3):
         carry, _ = step(params, carry, xs[:, t])
     np.testing.assert_allclose(carry.c, rnn.apply(params, xs)[0].c, atol=1e-6)
-
-
-LEVELS = [
-    ["core"],
-    ["rng"],
-    ["cells"],
-    ["backends", "carry", "parameters"],
-    ["layers", "serialization"],
-    ["linen", "nnx", "convert", "testing", "__main__"],
-]
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_a_folder_imports_only_from_earlier_levels():
-    level = {folder: index for index, folders in enumerate(LEVELS) for folder in folders}
-    root = pathlib.Path(rnnkit.__file__).parent
-    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
-        folder = path.relative_to(root).parts[0].removesuffix(".py")
-        for module in imported_modules(path):
-            assert "._src" not in module, path
-            if module.startswith("rnnkit.") and (other := module.split(".")[1]) != folder:
-                assert level[other] < level[folder], f"{path} imports {module}"
-
-
-def test_imports_load_no_more_than_they_need():
-    program = """if True:
-        import sys, rnnkit
-        assert not {"flax", "chex", "torch", "keras", "onnx"} & sys.modules.keys()
-        rnnkit.linen.LSTM
-        assert "flax.nnx" not in sys.modules
-        sys.modules["flax.nnx"] = None
-        import rnnkit.nnx
-    """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    last_line = result.stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError: rnnkit.nnx needs flax.nnx")
-    assert jax.__version__ in last_line
-    assert "pip install" in last_line

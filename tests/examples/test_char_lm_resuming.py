@@ -17,6 +17,8 @@ from jax.flatten_util import ravel_pytree
 
 from tests.support.example_runs import EXAMPLES, error_of, run_example
 
+pytestmark = pytest.mark.slow
+
 # Eight windows make a pass over the text, so checkpoints fall inside one, where the carry matters.
 TOY = ["--steps=12", "--save-every=3", "--features=16", "--batch-size=8", "--window=16", "--dropout=0.3"]
 TEXT = "".join(np.random.default_rng(0).choice(list("abcdefgh"), 1080))
@@ -121,8 +123,10 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(home, unbr
 
 def test_four_devices_take_over_from_one_and_agree_with_it(home, unbroken, tmp_path):
     shutil.copytree(unbroken[0] / "step_9", tmp_path / "step_9")
-    output = run_example("char_lm", *arguments(home, tmp_path), "--save-every=5", "--sample=3")
-    assert "from step 9 on 4 cpu device" in output
+    with start(
+        [*arguments(home, tmp_path), "--save-every=5", "--sample=3"], JAX_NUM_CPU_DEVICES="5"
+    ) as process:
+        assert "from step 9 on 4 cpu device" in finish(process)  # Five cannot share eight rows.
     assert_agrees_to_rounding(tmp_path, unbroken[0])
 
 

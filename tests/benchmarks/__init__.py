@@ -1,0 +1,1 @@
+"""Tests of the benchmarks, at toy sizes. None asserts a time."""
