@@ -4,11 +4,12 @@ Each `from_` function returns `(rnn, params)`. Whatever cannot be represented ex
 No framework is imported until a conversion needs it.
 """
 
-from rnnkit.convert.flax_reader import from_flax
-from rnnkit.convert.keras_reader import from_keras
-from rnnkit.convert.onnx_reader import from_onnx
-from rnnkit.convert.onnx_writer import to_onnx
-from rnnkit.convert.torch_reader import from_torch
-from rnnkit.convert.torch_writer import to_torch
+# Each framework has one module or folder here. What they share is in `reading`, `writing` and `gates`.
+from rnnkit.convert.flax import from_flax
+from rnnkit.convert.keras import from_keras
+from rnnkit.convert.onnx.reader import from_onnx
+from rnnkit.convert.onnx.writer import to_onnx
+from rnnkit.convert.torch.reader import from_torch
+from rnnkit.convert.torch.writer import to_torch
 
 __all__ = ["from_flax", "from_keras", "from_onnx", "from_torch", "to_onnx", "to_torch"]

@@ -1,4 +1,4 @@
-"""The two ways in which other frameworks store the same weights: another gate order, and two biases."""
+"""Translates the two ways in which other frameworks' weights differ: the gate order, and a second bias."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,9 +13,7 @@ Orders = Mapping[type[Cell], str]
 """A letter for each gate of each cell, in the order in which a framework stores them."""
 
 OUR_ORDERS: Orders = {LSTMCell: "ifgo", GRUCell: "rzn", ElmanCell: "h"}
-KERAS_ORDERS: Orders = {**OUR_ORDERS, GRUCell: "zrn"}
-ONNX_ORDERS: Orders = {**KERAS_ORDERS, LSTMCell: "iofg"}
-OUR_PEEPHOLES, ONNX_PEEPHOLES = "ifo", "iof"
+OUR_PEEPHOLES = "ifo"
 
 
 class Products(NamedTuple):
@@ -28,13 +26,13 @@ class Products(NamedTuple):
 
 
 def reorder(array: np.ndarray, source: str, target: str) -> np.ndarray:
-    """A copy with the gates along the last axis moved from one order to another."""
+    """Moves the gates along the last axis from one order to another."""
     blocks = dict(zip(source, np.split(array, len(source), axis=-1), strict=True))
     return np.concatenate([blocks[gate] for gate in target], axis=-1)
 
 
 def merge(cell: Cell, products: Products, orders: Orders = OUR_ORDERS) -> Arrays:
-    """Our weights, from another framework's."""
+    """Turns another framework's weights into ours, by reordering the gates and adding the two biases."""
     kernel, recurrent_kernel, input_bias, recurrent_bias = _reordered(cell, products, orders, OUR_ORDERS)
     weights = {"kernel": kernel, "recurrent_kernel": recurrent_kernel}
     if input_bias is None and recurrent_bias is None:
@@ -51,7 +49,7 @@ def merge(cell: Cell, products: Products, orders: Orders = OUR_ORDERS) -> Arrays
 
 
 def split(cell: Cell, weights: Arrays, orders: Orders = OUR_ORDERS) -> Products:
-    """The inverse of `merge`. The recurrent bias is zero wherever the input's can do its work."""
+    """Undoes `merge`. The recurrent bias is zero wherever the input's can do its work."""
     products = Products(weights["kernel"], weights["recurrent_kernel"])
     if "bias" in weights:
         candidate = weights.get("candidate_bias", weights["bias"][:0])

@@ -1,5 +1,8 @@
 """One ragged batch, and the comparison that every framework's results go through."""
 
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 
@@ -13,8 +16,17 @@ REAL = np.arange(STEPS) < LENGTHS[:, None]
 
 
 def run(rnn, params, state=None, xs=XS, lengths=LENGTHS):
-    """`({"h": ..., "c": ...}, ys)`, from a state of that form."""
-    carry = rnn.initialize_carry(len(xs), **(state or {}))
+    """Returns `({"h": ..., "c": ...}, ys)`, from a state of that form.
+
+    Conversion is the subject here, so this takes the path that compiles fastest, as one program.
+    """
+    lengths = np.full(len(xs), xs.shape[1], np.int32) if lengths is None else lengths
+    return _run(dataclasses.replace(rnn, implementation="reference"), params, state or {}, xs, lengths)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(rnn, params, state, xs, lengths):
+    carry = rnn.initialize_carry(len(xs), **state)
     carry, ys = rnn.apply(params, xs, seq_lengths=lengths, initial_carry=carry, deterministic=True)
     return parts(carry), ys
 

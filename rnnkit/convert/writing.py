@@ -1,17 +1,16 @@
-"""What both writers share: the refusal of options that no other framework has, and the weights in order."""
-
-from typing import Any
+"""Refuses the options that another framework lacks, and hands a writer the weights in order."""
 
 import jax
 import numpy as np
 
 from rnnkit import parameters
+from rnnkit.cells import Cell
 from rnnkit.convert import gates
 from rnnkit.layers.rnn import RNN
 
 
 def weights_by_layer(rnn: RNN, params: parameters.Params, target: str) -> list[list[gates.Arrays]]:
-    """NumPy weights for each direction of each layer, forward first."""
+    """Returns NumPy weights for each direction of each layer, forward first."""
     if not isinstance(rnn, RNN):
         raise TypeError(
             f"rnn must be a functional rnnkit.RNN, got a {type(rnn).__module__}.{type(rnn).__name__}. Pass "
@@ -27,7 +26,7 @@ def weights_by_layer(rnn: RNN, params: parameters.Params, target: str) -> list[l
     return [[jax.tree.map(np.asarray, weights) for weights in layer.values()] for layer in checked.values()]
 
 
-def refuse(target: str, holder: Any, **only: Any) -> None:
+def refuse(target: str, holder: RNN | Cell, **only: object) -> None:
     """Raises unless each of these options, if a layer or cell has it, has the one value that `target` has."""
     for option, supported in only.items():
         if (value := getattr(holder, option, supported)) != supported:

@@ -1,6 +1,7 @@
 """To and from ONNX, against onnxruntime, and ONNX's reference for the layout that onnxruntime lacks."""
 
 import functools
+import tracemalloc
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 helper = onnx.helper
 make_node = helper.make_node
+pytestmark = pytest.mark.slow
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 KINDS = {
@@ -63,7 +65,14 @@ def make_model(nodes, inputs=None, outputs=None, opset=17, **options):
     inputs = [described(name, value) for name, value in (inputs or {"X": XS.swapaxes(0, 1)}).items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in outputs or nodes[-1].output]
     graph = helper.make_graph(nodes, "test", inputs, outputs)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8, **options)
+    opsets = [helper.make_opsetid(name, 1 if name else opset) for name in ("", "com.microsoft", "own")]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8, **options)
+
+
+def body(nodes, inputs=(), outputs=None):
+    """The graph inside an `If`, `Loop` or `Scan`."""
+    names = inputs, outputs or nodes[-1].output[:1]
+    return helper.make_graph(nodes, "body", *([*map(helper.make_empty_tensor_value_info, n)] for n in names))
 
 
 def batch_major(ys):
@@ -173,6 +182,50 @@ def test_weights_that_are_not_stored_are_refused(source):
         from_onnx(make_model([*drawn, make_node("Identity", ["given"], ["a.W"]), *rest], inputs))
 
 
+@pytest.mark.parametrize("domain", ["", "com.microsoft"])
+def test_quantised_weights_are_computed_or_refused_by_their_operator(domain):
+    _, *rest = recurrent("GRU", "a")
+    stored = [constant("q", np.int8(20 * normal(0, 1, 3 * WIDTH, IN))), constant("scale", np.float32(0.02))]
+    model = make_model(
+        [*stored, make_node("DequantizeLinear", ["q", "scale"], ["a.W"], domain=domain), *rest]
+    )
+    if domain:
+        with pytest.raises(ValueError, match=r"W of GRU.*com\.microsoft\.DequantizeLinear"):
+            from_onnx(model)
+    else:
+        assert_outputs_match(model, from_onnx(model))
+
+
+@pytest.mark.parametrize("where", ["branch", "sparse", "gathered"])
+def test_a_stored_state_is_found_wherever_it_is_kept(where):
+    def model(value):
+        state = np.full((1, BATCH, WIDTH), value, "f")
+        branch = body([constant("inner", state)])
+        nodes = {
+            "branch": [
+                constant("flag", True),
+                make_node("If", ["flag"], ["h"], then_branch=branch, else_branch=branch),
+            ],
+            "sparse": [],
+            "gathered": [
+                constant("table", [state] * 2),
+                constant("row", [1]),
+                make_node("GatherND", ["table", "row"], ["h"]),
+            ],
+        }
+        model = make_model(nodes[where] + recurrent("GRU", "a", extra=["", "h"]))
+        if where == "sparse":
+            values, indices = (
+                onnx.numpy_helper.from_array(a, "h") for a in (np.float32([value]), np.int64([7]))
+            )
+            model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, state.shape))
+        return model
+
+    assert_outputs_match(model(0), from_onnx(model(0)))
+    with pytest.raises(ValueError, match="initial_h that is stored"):
+        from_onnx(model(1))
+
+
 @pytest.mark.parametrize("how", ["Expand", "ConstantOfShape"])
 def test_a_stored_initial_state_is_not_dropped_silently(how):
     def model(value):
@@ -215,11 +268,8 @@ def test_a_stored_state_of_integers_is_told_from_axes_and_sizes(value):
 
 
 def test_nodes_in_a_branch_see_the_outer_weights():
-    def branch(node):
-        return helper.make_graph([node], node.name, [], [helper.make_empty_tensor_value_info(node.output[0])])
-
     (*first_weights, first), (*second_weights, second) = recurrent("GRU", "a"), recurrent("GRU", "b")
-    choice = make_node("If", ["flag"], ["Y"], then_branch=branch(first), else_branch=branch(second))
+    choice = make_node("If", ["flag"], ["Y"], then_branch=body([first]), else_branch=body([second]))
     model = make_model(
         [*first_weights, *second_weights, choice], {"X": XS.swapaxes(0, 1), "flag": np.array(True)}
     )
@@ -227,12 +277,73 @@ def test_nodes_in_a_branch_see_the_outer_weights():
     assert_outputs_match(model, from_onnx(model, "b"), flag=np.array(False))
 
 
-def test_a_node_in_a_function_is_found():
-    opsets = [helper.make_opsetid("", 17)]
+@pytest.mark.parametrize("opset", [17, 16])
+def test_a_node_in_a_function_is_found(opset):
+    opsets = [helper.make_opsetid("", opset)]
     function = helper.make_function("own", "Encoder", ["X"], ["a.Y"], recurrent("LSTM", "a"), opsets)
     model = make_model([make_node("Encoder", ["X"], ["Y"], domain="own")], functions=[function])
-    model.opset_import.append(helper.make_opsetid("own", 1))
     assert_outputs_match(model, from_onnx(model))
+
+
+def step(old, new):
+    return [
+        make_node("MatMul", [old, "matrix"], [f"{new}.product"]),
+        make_node("Tanh", [f"{new}.product"], [new]),
+    ]
+
+
+def loop(nodes):
+    return make_node("Loop", ["", "", "top"], ["out"], body=body(nodes, ["i", "go", "old"], ["go", "new"]))
+
+
+def scan(nodes):
+    return make_node(
+        "Scan", ["top", "top"], ["out"], body=body(nodes, ["old", "x"], ["new"]), num_scan_inputs=1
+    )
+
+
+def in_a_branch(node):
+    return make_node("If", ["flag"], ["chosen"], then_branch=body([node]), else_branch=body([node]))
+
+
+def with_a_head(head, with_node=True):
+    lower = recurrent("GRU", "a") if with_node else [make_node("Identity", ["X"], ["a.Y"])]
+    stored = [constant("matrix", normal(0, WIDTH, WIDTH)), constant("flag", True)]
+    nodes = [*lower, *stored, make_node("Identity", ["a.Y"], ["top"]), *head]
+    return make_model(nodes, producer_name="tf2onnx")
+
+
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        ([make_node("AttnLSTM", ["top"], ["out"], domain="com.microsoft")], "AttnLSTM node 'out'"),
+        ([make_node("GRU", ["top"], ["out"], domain="own")], r"own\.GRU node"),
+        ([make_node("ATen", ["top"], ["out"], operator="gru")], "ATen node"),
+        ([in_a_branch(make_node("Cell", ["top"], ["out"], domain="own"))], r"own\.Cell node"),
+        ([loop(step("old", "new"))], "Loop node"),
+        ([scan(step("old", "new"))], "Scan node"),
+        (step("top", "first") + step("first", "second"), "'matrix' are the steps of an unrolled"),
+    ],
+)
+def test_a_layer_that_cannot_be_read_is_named_and_never_left_out(head, message):
+    with pytest.raises(ValueError, match=rf"{message}.*\[\['a'\]\]"):
+        from_onnx(with_a_head(head))
+    assert from_onnx(with_a_head(head), "a")[0] == rnnkit.GRU(WIDTH, reset_after=False)
+    with pytest.raises(ValueError, match=f"no LSTM, GRU or RNN node.*{message}") as raised:
+        from_onnx(with_a_head(head, with_node=False))
+    assert "torch" not in str(raised.value).lower()
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        pytest.param([make_node("Gelu", ["top"], ["out"], domain="com.microsoft")], id="a known operator"),
+        pytest.param(step("top", "first") + step("top", "second"), id="one matrix on two branches"),
+        pytest.param([scan([*step("x", "y"), make_node("Add", ["old", "y"], ["new"])])], id="a running sum"),
+    ],
+)
+def test_a_head_that_is_not_recurrent_is_left_out(head):
+    assert from_onnx(with_a_head(head))[0] == rnnkit.GRU(WIDTH, reset_after=False)
 
 
 def two_layers(link, extra=(), outputs=None, **upper):
@@ -279,6 +390,21 @@ def test_nodes_are_picked_by_themselves_and_by_numpy_integers():
         from_onnx(model, model.graph.node[0])
 
 
+def test_layers_whose_lengths_are_computed_from_their_shapes_are_one_stack():
+    def lengths(x):
+        return [
+            make_node("Shape", [x], [f"{x}.steps"], end=1),
+            make_node("Shape", [x], [f"{x}.batch"], start=1, end=2),
+            make_node("Expand", [f"{x}.steps", f"{x}.batch"], [f"{x}.wide"]),
+            make_node("Cast", [f"{x}.wide"], [f"{x}.lengths"], to=onnx.TensorProto.INT32),
+        ]
+
+    lower = recurrent("GRU", "a", extra=["X.lengths"])
+    upper = recurrent("GRU", "b", "joined", ["joined.lengths"], width=WIDTH)
+    model = make_model([*lengths("X"), *lower, *joining(), *lengths("joined"), *upper])
+    assert_outputs_match(model, from_onnx(model))
+
+
 def test_a_batch_major_stack_is_one_layer():
     link = [constant("axes", [2]), make_node("Squeeze", ["a.Y", "axes"], ["joined"])]
     nodes = [*recurrent("RNN", "a", layout=1), *link, *recurrent("RNN", "b", "joined", width=WIDTH, layout=1)]
@@ -320,7 +446,7 @@ def test_files_bytes_and_external_data(tmp_path):
     params = random_params(rnn, IN)
     model = to_onnx(rnn, params)
     assert_equal(from_onnx(model.SerializeToString())[1], params)
-    onnx.save(model, path, save_as_external_data=True, location="weights")
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
     for given in (path, str(path)):
         assert_equal(from_onnx(given)[1], params)
     with pytest.raises(ValueError, match="Pass the model's path"):
@@ -330,14 +456,61 @@ def test_files_bytes_and_external_data(tmp_path):
         from_onnx(path)
 
 
-def test_things_that_hold_no_node_are_refused(tmp_path):
+def test_constants_in_external_data_are_read(tmp_path):
+    model, path = two_layers(joining()), tmp_path / "model.onnx"
+    expected = from_onnx(model)[1]
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert_equal(from_onnx(path)[1], expected)
+
+
+@pytest.mark.parametrize("external", [True, False])
+def test_a_large_embedding_is_neither_read_nor_serialised(tmp_path, external):
+    rows = 190_000_000 if external else 2_000_000
+    table = onnx.TensorProto(name="table", data_type=onnx.TensorProto.FLOAT, dims=[rows, IN])
+    if external:
+        with (tmp_path / "table").open("wb") as file:
+            file.truncate(4 * rows * IN)  # This is 2.3 GB, of which a sparse file stores nothing.
+        table.data_location = onnx.TensorProto.EXTERNAL
+        table.external_data.add(key="location", value="table")
+    else:
+        table.raw_data = bytes(4 * rows * IN)
+    link = [
+        make_node("Shape", ["X"], ["sizes"], end=2),
+        constant("rest", [-1]),
+        make_node("Concat", ["sizes", "rest"], ["shape"], axis=0),
+        make_node("Reshape", ["a.Y", "shape"], ["joined"]),
+    ]
+    nodes = [make_node("Gather", ["table", "tokens"], ["X"]), *recurrent("LSTM", "a"), *link]
+    tokens = np.zeros((STEPS, BATCH), np.int64)
+    model = make_model(nodes + recurrent("LSTM", "b", "joined", width=WIDTH), {"tokens": tokens})
+    model.graph.initializer.append(table)
+    if external:
+        onnx.save(model, tmp_path / "model.onnx")
+    from_onnx(two_layers(joining()))  # This imports the modules, which would count towards the peak.
+    tracemalloc.start()
+    try:
+        rnn, _ = from_onnx(tmp_path / "model.onnx" if external else model)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert rnn == rnnkit.LSTM(WIDTH, num_layers=2)
+    assert peak < 10e6
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@pytest.mark.parametrize("content", [b'{"class_name": "Sequential"}', b"{}", b"\x89HDF\r\n\x1a\n"])
+@pytest.mark.parametrize("extension", [".onnx", ".json", ".pbtxt", ".onnxtxt"])
+def test_a_file_of_another_kind_is_called_that(tmp_path, extension, content):
+    (path := tmp_path / f"model{extension}").write_bytes(content)
+    with pytest.raises(ValueError, match=f"cannot read .*model{extension} as an ONNX model"):
+        from_onnx(path)
+
+
+def test_things_that_hold_no_node_are_refused():
     with pytest.raises(ValueError, match=r"no LSTM, GRU or RNN node.*'Relu'"):
         from_onnx(make_model([make_node("Relu", ["X"], ["Y"])]))
     with pytest.raises(ValueError, match="no LSTM, GRU or RNN node"):
         from_onnx(b"")
-    (tmp_path / "notes").write_text("not a model")
-    with pytest.raises(ValueError, match=r"cannot read .*notes as an ONNX model"):
-        from_onnx(tmp_path / "notes")
     with pytest.raises(TypeError, match="ModelProto"):
         from_onnx({})
 

@@ -1,4 +1,4 @@
-"""What a PyTorch module knows beyond its state dict. Importing this loads PyTorch."""
+"""Reads what a PyTorch module knows beyond its state dict."""
 
 import torch
 from torch import nn
@@ -6,7 +6,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnnkit.convert import importing, torch_names
+from rnnkit.convert import reading
+from rnnkit.convert.torch import PROJECTION_STEM, STEMS, suffix
 
 _CLASSES = nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell
 _WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
@@ -14,8 +15,8 @@ _HINT = "If it computes what the stock layer does, pass its state_dict()."
 
 
 def weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The weights that the next call in eval mode would use, after any pruning or reparametrisation."""
-    importing.stock_class(module, _CLASSES, ["__call__", "forward"], _HINT)
+    """Returns the weights that the next call in eval mode would use, even if they are reparametrised."""
+    reading.stock_class(module, _CLASSES, ["__call__", "_call_impl", "forward", "permute_hidden"], _HINT)
     # PyTorch has no public list of a module's hooks.
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     if unknown := [hook for hook in hooks if not isinstance(hook, _WEIGHT_HOOKS)]:
@@ -25,10 +26,8 @@ def weights(module: nn.Module) -> dict[str, torch.Tensor]:
     suffixes = [""]
     if isinstance(module, nn.RNNBase):
         directions = range(2 if module.bidirectional else 1)
-        suffixes = [
-            torch_names.suffix(layer, way) for layer in range(module.num_layers) for way in directions
-        ]
-    stems = [*torch_names.STEMS.values(), torch_names.PROJECTION_STEM]
+        suffixes = [suffix(layer, way) for layer in range(module.num_layers) for way in directions]
+    stems = [*STEMS.values(), PROJECTION_STEM]
     modes = {part: part.training for part in module.modules()}
     # In training, a parametrisation may be random, or advance its own state.
     module.eval()
@@ -44,7 +43,7 @@ def weights(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def activation(module: nn.Module, given: str | None) -> str | None:
-    """An Elman module's own activation, which `given` may only repeat."""
+    """Returns an Elman module's own activation, which `given` may only repeat."""
     if not isinstance(module, nn.RNN | nn.RNNCell):
         return given
     # nn.RNN runs by `mode`, and ignores a later change to `nonlinearity`.
@@ -55,5 +54,5 @@ def activation(module: nn.Module, given: str | None) -> str | None:
 
 
 def dropout_rate(module: nn.Module) -> float:
-    """The rate between layers. With one layer it has no effect."""
+    """Returns the rate between layers. With one layer it has no effect."""
     return module.dropout if isinstance(module, nn.RNNBase) and module.num_layers > 1 else 0.0

@@ -1,4 +1,4 @@
-"""What every reader shares: checks of what it finds, and the assembly of a layer from its directions."""
+"""Checks the weights that a reader finds, and assembles a layer from them."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rnnkit.cells import Cell
+from rnnkit.cells import Cell, Weight
 from rnnkit.convert.gates import Arrays
 from rnnkit.core import validation
 from rnnkit.core.precision import common_dtype, enabled
@@ -25,7 +25,7 @@ class Direction:
     """One direction of one layer."""
 
     source: str
-    """What the user calls it."""
+    """The name that messages call it by."""
     cell: Cell
     weights: Arrays
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -33,7 +33,7 @@ class Direction:
 
 
 def assemble(layers: Sequence[Sequence[Direction]], **options: Any) -> Converted:
-    """A stack of these layers, each of one direction or of two with the forward one first."""
+    """Stacks these layers. Each has one direction, or two with the forward one first."""
     directions = [direction for layer in layers for direction in layer]
     first = directions[0]
     check_same("cell", {direction.source: direction.cell for direction in directions})
@@ -52,29 +52,30 @@ def assemble(layers: Sequence[Sequence[Direction]], **options: Any) -> Converted
         param_dtype=param_dtype,
         **options,
     )
-    params: Any = rnn.layout(len(first.weights["kernel"]))
-    for layout, layer in zip(params.values(), layers, strict=True):
-        for name, direction in zip(list(layout), layer, strict=True):
-            layout[name] = _parameters(direction, layout[name], param_dtype)
+    layout = rnn.layout(len(first.weights["kernel"]))
+    params: Params = {name: {} for name in layout}
+    for name, layer in zip(layout, layers, strict=True):
+        for way, direction in zip(layout[name], layer, strict=True):
+            params[name][way] = _parameters(direction, layout[name][way], param_dtype)
     return rnn, params
 
 
-def _parameters(direction: Direction, layout: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
-    arrays = {}
+def _parameters(direction: Direction, layout: Mapping[str, Weight], dtype: np.dtype) -> dict[str, jax.Array]:
+    arrays: dict[str, Any] = {}
     for name, weight in layout.items():
         # Only biases are ever absent, in a direction that has none beside one that has.
         array = direction.weights[name] if name in direction.weights else np.zeros(weight.shape)
         validation.check_shape(
             f"the {name} of {direction.source}", array.shape, weight.shape, "to fit the rest"
         )
-        # Always a copy, because the source may go on training in place.
+        # This always copies, because the source may go on training in place.
         arrays[name] = np.array(array, dtype, order="C")
     # Without jax_enable_x64, a JAX array would round float64 for good.
     return jax.tree.map(jnp.asarray, arrays) if enabled(dtype) == dtype else arrays
 
 
-def floats(name: str, value: Any, *shape: int | None) -> np.ndarray:
-    """`value` as a NumPy array of floats with this shape, where None is any size but 0."""
+def floats(name: str, value: object, *shape: int | None) -> np.ndarray:
+    """Returns `value` as a NumPy array of floats with this shape, where None is any size but 0."""
     if not isinstance(value, np.ndarray | jax.Array):
         raise TypeError(f"{name} must be an array, got a {type(value).__name__}")
     validation.float_dtype(f"the dtype of {name}", value.dtype)
@@ -85,7 +86,7 @@ def floats(name: str, value: Any, *shape: int | None) -> np.ndarray:
     return np.asarray(value)
 
 
-def check_same(what: str, values: Mapping[str, Any]) -> None:
+def check_same(what: str, values: Mapping[str, object]) -> None:
     """Refuses layers or directions that differ in something of which an `RNN` has only one."""
     if len(set(values.values())) > 1:
         found = "; ".join(f"{source} has {value}" for source, value in values.items())
@@ -105,9 +106,9 @@ def check_keys(where: str, found: Collection[str], expected: Collection[str], hi
         raise ValueError(f"{where} {' and '.join(described)}. Found: {listing(found)}. {hint}".strip())
 
 
-def stock_class(value: Any, classes: Collection[type], methods: Iterable[str], hint: str = "") -> Any:
-    """The first of `classes` that `value` is an instance of, if it overrides none of that one's maths."""
-    name = type(value).__name__
+def stock_class(value: object, classes: Collection[type], methods: Iterable[str], hint: str = "") -> type:
+    """Returns the first of `classes` that `value` is an instance of, unless it overrides one of `methods`."""
+    name = f"{type(value).__name__} of {type(value).__module__}"
     base = next((cls for cls in classes if isinstance(value, cls)), None)
     if base is None:
         known = ", ".join(cls.__name__ for cls in classes)
@@ -121,14 +122,14 @@ def stock_class(value: Any, classes: Collection[type], methods: Iterable[str], h
     return base
 
 
-def unsupported(source: str, option: str, value: Any, supported: str) -> ValueError:
-    """The error for an option that changes the maths."""
+def unsupported(source: str, option: str, value: object, supported: str) -> ValueError:
+    """Makes the error for an option that changes the maths."""
     shown = getattr(value, "__name__", None) or repr(value)
     return ValueError(f"cannot convert {source} exactly: it has {option}={shown}, and rnnkit has {supported}")
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with dotted keys."""
+    """Joins nested dicts into one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -136,7 +137,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def listing(names: Iterable[str]) -> str:
-    """Names for an error message. A whole checkpoint's would fill the screen."""
+    """Lists names for a message, but not so many that a whole checkpoint would fill the screen."""
     shown = [repr(name) for name in names]
     more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
     return ", ".join(shown[:_MOST_LISTED]) + more or "nothing"

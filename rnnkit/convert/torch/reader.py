@@ -1,29 +1,38 @@
-"""From PyTorch. A state dict of NumPy arrays is read without PyTorch."""
+"""`from_torch`, which finds one layer in a model or a state dict, and reads its weights."""
 
 import re
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
-from rnnkit.convert import gates, importing, torch_names
-from rnnkit.convert.importing import Converted, Direction, floats, listing
+from rnnkit.convert import gates, reading
+from rnnkit.convert.reading import Converted, Direction, floats, listing
+from rnnkit.convert.torch import PROJECTION_STEM, STEMS, dotted, suffix
 from rnnkit.core import validation
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _WEIGHT = re.compile(
     r"(?P<path>(?:.*?\.)??)(?:parametrizations\.)?"
     r"(?P<stem>(?:weight|bias)_[ih]h|weight_hr)(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?"
     r"(?P<reparametrized>_orig|_mask|_raw|_[guv]|\.original\d*)?"
 )
+_QUANTISED = re.compile(
+    r"(?P<path>(?:.*?\.)??)(?:_all_weight_values\..*|_packed_weight_[ih]h|weight_[ih]h\w*_zero_point"
+    r"|layers\.\d+\.layer_[fb]w\.cell\..*|[ih]gates\.(?:_packed_params|activation_post_process).*)"
+)
+"""The keys of the dynamic, reference and quantisable recurrent layers in `torch.ao.nn`."""
 _WRAPPERS = "module", "_orig_mod"
-"""What `DataParallel`, `DistributedDataParallel` and `torch.compile` add to a path."""
+"""The names that `DataParallel`, `DistributedDataParallel` and `torch.compile` add to a path."""
 
 
 def from_torch(
-    module_or_state_dict: Any,
+    module_or_state_dict: "nn.Module | Mapping[str, Any]",
     prefix: str = "",
     *,
     activation: str | None = None,
@@ -43,36 +52,41 @@ def from_torch(
     Returns:
         The layer and its parameters.
     """
-    prefix = torch_names.dotted(prefix)
+    prefix = dotted(prefix)
     if isinstance(module_or_state_dict, Mapping):
-        everything = importing.flatten(module_or_state_dict)
+        everything = reading.flatten(module_or_state_dict)
         path = _find_layer(everything, prefix)
         tensors = {key: value for key, value in everything.items() if key.startswith(path)}
     elif (torch := sys.modules.get("torch")) and isinstance(module_or_state_dict, torch.nn.Module):
-        from rnnkit.convert import torch_modules
+        from rnnkit.convert.torch import modules
 
         path = _find_layer(module_or_state_dict.state_dict(), prefix)
         module = dict(module_or_state_dict.named_modules(remove_duplicate=False))[path.removesuffix(".")]
-        tensors = {path + name: tensor for name, tensor in torch_modules.weights(module).items()}
-        activation = torch_modules.activation(module, activation)
-        dropout_rate = torch_modules.dropout_rate(module) if dropout_rate is None else dropout_rate
+        tensors = {path + name: tensor for name, tensor in modules.weights(module).items()}
+        activation = modules.activation(module, activation)
+        dropout_rate = modules.dropout_rate(module) if dropout_rate is None else dropout_rate
     else:
         raise TypeError(
             f"expected a PyTorch module or a state dict, got a {type(module_or_state_dict).__name__}. Read a "
             "file with safetensors.numpy.load_file(path) or torch.load(path, weights_only=True)."
         )
     options = {} if dropout_rate is None else {"dropout_rate": dropout_rate}
-    return importing.assemble(_read_layers(tensors, path, activation), **options)
+    return reading.assemble(_read_layers(tensors, path, activation), **options)
 
 
 def _find_layer(keys: Collection[str], prefix: str) -> str:
-    """The path of the one recurrent layer that holds everything under `prefix`."""
-    paths = list(dict.fromkeys(match["path"] for key in keys if (match := _WEIGHT.fullmatch(key))))
-    if prefix in paths:
-        return prefix
+    """Returns the path of the one recurrent layer that holds everything under `prefix`."""
     under = [key for key in keys if key.startswith(prefix)] or [
         key for key in keys if _unwrapped(key).startswith(_unwrapped(prefix))
     ]
+    if quantised := dict.fromkeys(match["path"] for key in under if (match := _QUANTISED.fullmatch(key))):
+        raise ValueError(
+            f"the recurrent layers at {listing(quantised)} are quantised, or prepared for it, and rnnkit has "
+            "no quantised arithmetic. Convert the model from before quantisation."
+        )
+    paths = list(dict.fromkeys(match["path"] for key in keys if (match := _WEIGHT.fullmatch(key))))
+    if prefix in paths:
+        return prefix
     candidates = [path for path in paths if any(key.startswith(path) for key in under)]
     if not candidates:
         found = f"Found recurrent layers at {listing(paths)}" if paths else f"Found the keys {listing(keys)}"
@@ -94,22 +108,21 @@ def _unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def _read_layers(tensors: Mapping[str, Any], path: str, activation: str | None) -> list[list[Direction]]:
+def _read_layers(tensors: Mapping[str, object], path: str, activation: str | None) -> list[list[Direction]]:
     matches = [match for key in tensors if (match := _WEIGHT.fullmatch(key)) and match["path"] == path]
     layer_numbers = {match["layer"] for match in matches} - {None}
     directions = 2 if any(match["reverse"] for match in matches) else 1
     suffixes = [
-        [torch_names.suffix(layer, direction) for direction in range(directions)]
-        for layer in range(len(layer_numbers))
+        [suffix(layer, direction) for direction in range(directions)] for layer in range(len(layer_numbers))
     ] or [[""]]
-    stems = list(torch_names.STEMS.values())
+    stems = list(STEMS.values())
     if not any(match["stem"] in stems[2:] for match in matches):
         del stems[2:]
-    if any(match["stem"] == torch_names.PROJECTION_STEM for match in matches):
-        stems.append(torch_names.PROJECTION_STEM)
-    names = [[{stem: path + stem + suffix for stem in stems} for suffix in layer] for layer in suffixes]
+    if any(match["stem"] == PROJECTION_STEM for match in matches):
+        stems.append(PROJECTION_STEM)
+    names = [[{stem: path + stem + end for stem in stems} for end in layer] for layer in suffixes]
     hint = "A state dict does not say how to compute pruned or reparametrised weights: pass the module."
-    importing.check_keys(
+    reading.check_keys(
         "the state dict",
         tensors,
         [key for layer in names for keys in layer for key in keys.values()],
@@ -125,11 +138,11 @@ def _read_layers(tensors: Mapping[str, Any], path: str, activation: str | None) 
     ]
 
 
-def _infer_cell(arrays: Mapping[str, Any], keys: Mapping[str, str], activation: Any) -> Cell:
+def _infer_cell(arrays: Mapping[str, object], keys: Mapping[str, str], activation: Any) -> Cell:
     key = keys["weight_hh"]
     rows, columns = floats(key, arrays[key], None, None).shape
     cell: Cell
-    if projection := keys.get(torch_names.PROJECTION_STEM):
+    if projection := keys.get(PROJECTION_STEM):
         projection_features, features = floats(projection, arrays[projection], None, None).shape
         cell = LSTMCell(features, projection_features=projection_features)
     elif rows == 4 * columns:
@@ -154,7 +167,7 @@ def _infer_cell(arrays: Mapping[str, Any], keys: Mapping[str, str], activation: 
 
 
 def _read_direction(
-    arrays: Mapping[str, Any], keys: Mapping[str, str], cell: Cell, in_features: int
+    arrays: Mapping[str, object], keys: Mapping[str, str], cell: Cell, in_features: int
 ) -> Direction:
     layout = {name: weight.shape for name, weight in cell.weights(in_features).items()}
 
@@ -162,17 +175,15 @@ def _read_direction(
         return floats(keys[stem], arrays[keys[stem]], *reversed(shape)).T
 
     products = {
-        name: read(stem, layout.get(name, layout["bias"]))
-        for name, stem in torch_names.STEMS.items()
-        if stem in keys
+        name: read(stem, layout.get(name, layout["bias"])) for name, stem in STEMS.items() if stem in keys
     }
     weights = gates.merge(cell, gates.Products(**products))
-    if torch_names.PROJECTION_STEM in keys:
-        weights["projection_kernel"] = read(torch_names.PROJECTION_STEM, layout["projection_kernel"])
+    if PROJECTION_STEM in keys:
+        weights["projection_kernel"] = read(PROJECTION_STEM, layout["projection_kernel"])
     return Direction(keys["weight_ih"], cell, weights)
 
 
-def _to_numpy(key: str, value: Any) -> Any:
+def _to_numpy(key: str, value: object) -> object:
     torch = sys.modules.get("torch")  # Until PyTorch is loaded, no tensor exists.
     if not torch or not isinstance(value, torch.Tensor):
         return value

@@ -1,12 +1,14 @@
-"""To ONNX: one `LSTM`, `GRU` or `RNN` node for each layer."""
+"""`to_onnx`, which writes one `LSTM`, `GRU` or `RNN` node for each layer."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from rnnkit.cells import ElmanCell, GRUCell
-from rnnkit.convert import exporting, gates, onnx_operators
+from rnnkit.convert import gates, writing
+from rnnkit.convert.onnx import INPUTS, OPERATORS, ORDERS, PEEPHOLES
 from rnnkit.core import validation
 from rnnkit.core.precision import common_dtype, enabled
 from rnnkit.layers.rnn import RNN
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
 _OPSET = 17
-"""Old enough for most runtimes. Later sets add nothing to these operators that onnxruntime runs."""
+"""Most runtimes read this opset. Later ones add nothing to these operators that onnxruntime can run."""
 
 
 def to_onnx(
@@ -36,13 +38,13 @@ def to_onnx(
     """
     validation.check_flag("seq_lengths", seq_lengths)
     validation.check_flag("initial_state", initial_state)
-    layers = exporting.weights_by_layer(rnn, params, "ONNX")
-    exporting.refuse("ONNX", rnn.cell, projection_features=None)
+    layers = writing.weights_by_layer(rnn, params, "ONNX")
+    writing.refuse("ONNX", rnn.cell, projection_features=None)
     dtype = enabled(common_dtype(layers, [] if rnn.dtype is None else np.zeros((), rnn.dtype)))
     if dtype == jnp.bfloat16:  # onnxruntime has no recurrent kernels for it.
         dtype = np.dtype(np.float32)
     parts = list(rnn.cell.state_features())
-    state_shape = [len(layers) * len(layers[0]), "batch", rnn.cell.features]
+    state_shape: list[int | str] = [len(layers) * len(layers[0]), "batch", rnn.cell.features]
 
     graph = _Builder()
     graph.input("xs", dtype, ["batch", "time", len(layers[0][0]["kernel"])])
@@ -58,7 +60,7 @@ def to_onnx(
 
     # onnxruntime does not implement layout=1, so the nodes are time-major.
     inputs = graph.node("Transpose", ["xs"], "xs_by_time", perm=[1, 0, 2])
-    # Not -1 for the last axis, which an input of no steps would leave undetermined.
+    # The last size is spelled out, because an input of no steps would leave a -1 undetermined.
     joined_shape = graph.constant("joined_shape", np.array([0, 0, rnn.out_features], np.int64))
     for number, (directions, feed) in enumerate(zip(layers, feeds, strict=True)):
         name = f"layer_{number}"
@@ -83,46 +85,43 @@ def to_onnx(
 
 
 def _weights(rnn: RNN, directions: list[gates.Arrays]) -> gates.Arrays:
-    split = [gates.split(rnn.cell, weights, gates.ONNX_ORDERS) for weights in directions]
+    split = [gates.split(rnn.cell, weights, ORDERS) for weights in directions]
     arrays = {"W": [part.kernel.T for part in split], "R": [part.recurrent_kernel.T for part in split]}
     if rnn.use_bias:
         arrays["B"] = [np.r_[part.input_bias, part.recurrent_bias] for part in split]
     if "peepholes" in directions[0]:
-        arrays["P"] = [
-            gates.reorder(w["peepholes"], gates.OUR_PEEPHOLES, gates.ONNX_PEEPHOLES) for w in directions
-        ]
+        arrays["P"] = [gates.reorder(w["peepholes"], gates.OUR_PEEPHOLES, PEEPHOLES) for w in directions]
     return {role: np.stack(parts) for role, parts in arrays.items()}
 
 
 def _recurrent_node(graph: "_Builder", rnn: RNN, name: str, feed: dict[str, str]) -> str:
     cell = rnn.cell
     direction = "bidirectional" if rnn.bidirectional else "reverse" if rnn.reverse else "forward"
-    attributes: dict[str, Any] = {"hidden_size": int(cell.features), "direction": direction}
+    attributes: dict[str, int | str | list[str]] = {"hidden_size": int(cell.features), "direction": direction}
     if isinstance(cell, GRUCell):
         attributes["linear_before_reset"] = int(cell.reset_after)
     if isinstance(cell, ElmanCell):
         attributes["activations"] = [cell.activation.title()] * (2 if rnn.bidirectional else 1)
-    operator = next(operator for operator, cls in onnx_operators.CELLS.items() if cls is type(cell))
-    count = max(map(onnx_operators.INPUTS.index, feed)) + 1
-    inputs = [feed.get(role, "") for role in onnx_operators.INPUTS[:count]]
+    operator = next(operator for operator, cls in OPERATORS.items() if cls is type(cell))
+    count = max(map(INPUTS.index, feed)) + 1
+    inputs = [feed.get(role, "") for role in INPUTS[:count]]
     outputs = [f"{name}.{part}" for part in ("Y", *cell.state_features())]
     return graph.node(operator, inputs, *outputs, name=name, **attributes)
 
 
 def _empty_rows(graph: "_Builder", has_lengths: bool) -> str:
-    """Booleans that broadcast against a state."""
+    """Adds a flag for each row that has no steps, in a shape that broadcasts against a state."""
     if has_lengths:
         lengths = graph.node("Cast", ["seq_lengths"], "lengths", to=graph.element_type(np.dtype(np.int64)))
     else:
         lengths = graph.node("Shape", ["xs"], "lengths", start=1, end=2)
-    column = graph.node(
-        "Unsqueeze", [lengths, graph.constant("last_axis", np.array([1], np.int64))], "column"
-    )
+    last_axis = graph.constant("last_axis", np.array([1], np.int64))
+    column = graph.node("Unsqueeze", [lengths, last_axis], "column")
     return graph.node("Equal", [column, graph.constant("zero", np.zeros((), np.int64))], "is_empty")
 
 
 class _Builder:
-    """A graph under construction. Tensors go by their names."""
+    """Builds a graph, whose tensors it refers to by name."""
 
     def __init__(self) -> None:
         from onnx import helper, numpy_helper
@@ -131,10 +130,10 @@ class _Builder:
         self._graph = helper.make_graph([], "rnnkit", [], [])
         self.element_type = helper.np_dtype_to_tensor_dtype
 
-    def input(self, name: str, dtype: np.dtype, shape: list[Any]) -> None:
+    def input(self, name: str, dtype: np.dtype, shape: Sequence[int | str]) -> None:
         self._graph.input.append(self._helper.make_tensor_value_info(name, self.element_type(dtype), shape))
 
-    def output(self, name: str, dtype: np.dtype, shape: list[Any]) -> None:
+    def output(self, name: str, dtype: np.dtype, shape: Sequence[int | str]) -> None:
         self._graph.output.append(self._helper.make_tensor_value_info(name, self.element_type(dtype), shape))
 
     def constant(self, name: str, array: np.ndarray) -> str:

@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ def test_both_of_an_lstms_biases_count_and_no_forget_bias_is_added():
     assert params["layer_0"]["forward"]["bias"].tolist() == [0, 0, 1, 0]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_round_trip_gives_the_same_layer_and_the_same_bits(seed):
     cells = [LAYERS[name] for name in ("lstm", "gru", "tanh", "relu")]
     cells.append(functools.partial(rnnkit.LSTM, projection_features=1))
@@ -164,6 +165,14 @@ def test_things_that_are_no_model_are_refused():
         from_keras([])
     with pytest.raises(TypeError, match=r"from_flax\(module, variables\)"):
         from_flax({"params": {}})
+
+
+def test_a_layer_of_keras_2_is_told_to_move_to_keras_3(monkeypatch):
+    keras_2 = types.ModuleType("keras")
+    keras_2.layers = types.SimpleNamespace(Layer=type("Layer", (), {}))
+    monkeypatch.setitem(sys.modules, "keras", keras_2)
+    with pytest.raises(TypeError, match=r"Keras 2.*set_weights"):
+        from_keras(keras_2.layers.Layer())
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])

@@ -1,20 +1,27 @@
-"""From Flax's own recurrent modules, in Linen and in NNX."""
+"""`from_flax`, which reads Flax's own recurrent modules, in Linen and in NNX."""
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
-from rnnkit.convert import gates, importing
-from rnnkit.convert.importing import Converted, Direction, floats, unsupported
+from rnnkit.convert import gates, reading
+from rnnkit.convert.reading import Converted, Direction, floats, unsupported
 from rnnkit.core.precision import common_dtype
 
+if TYPE_CHECKING:
+    from flax import linen, nnx
+
+Module = Any
+"""A module of either API. The two share their attributes, but no base class."""
+
 _MATHS = "__call__", "initialize_carry"
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], ...]] = {
+_ACTIVATIONS: dict[str, tuple[Callable[..., jax.Array], ...]] = {
     "sigmoid": (jax.nn.sigmoid, jax.lax.logistic, jax.scipy.special.expit),
     "tanh": (jnp.tanh, jax.lax.tanh),
     "relu": (jax.nn.relu,),
@@ -33,7 +40,7 @@ _LINEN_BIASED = "hi", "hf", "hg", "ho", "ir", "iz", "in", "hn", "i"
 _NNX_DENSES = dict.fromkeys(_LINEN_DENSES, _FUSED) | {"LSTMCell": (("ii", "if_", "ig", "io"), _LINEN_LSTM[1])}
 
 
-def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> Converted:
+def from_flax(module: "linen.Module | nnx.Module", variables: Mapping[str, Any] | None = None) -> Converted:
     """Converts an `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`, or an `RNN` or `Bidirectional`.
 
     With `reverse=True`, Flax returns its outputs last step first, unless `keep_order=True`. The result's
@@ -62,34 +69,32 @@ def from_flax(module: Any, variables: Mapping[str, Any] | None = None) -> Conver
             f"module must be a Linen or NNX module, got a {type(module).__name__}. Parameters alone do not "
             "tell a cell's activations: call from_flax(module, variables)."
         )
-    return importing.assemble([directions], reverse=bool(getattr(module, "reverse", False)))
+    return reading.assemble([directions], reverse=bool(getattr(module, "reverse", False)))
 
 
-def _cells(api: Any, module: Any) -> dict[str, Any]:
-    """The cell of each direction, by a name for messages."""
+def _cells(api: ModuleType, module: Module) -> dict[str, Module]:
+    """Returns the cell of each direction, under the name that messages call it by."""
     classes = [api.Bidirectional, api.RNN, *(getattr(api, name) for name in _LINEN_DENSES)]
     hint = "Pass the stock cell, RNN or Bidirectional that is inside it."
-    base = importing.stock_class(module, classes, _MATHS, hint)
-    if base is not api.Bidirectional:
+    base = reading.stock_class(module, classes, _MATHS, hint)
+    if not issubclass(base, api.Bidirectional):
         cell = module.cell if base is api.RNN else module
         return {f"the {type(cell).__name__}": cell}
     if not _same_function(module.merge_fn, api.Bidirectional.merge_fn, arguments=2):
-        remedy = (
-            "only concatenation. Convert it without merge_fn, and merge the halves of the outputs yourself."
-        )
+        remedy = "only concatenation. Convert it without merge_fn, and merge the outputs' halves yourself."
         raise unsupported("the Bidirectional", "merge_fn", module.merge_fn, remedy)
     cells = {}
     for name in ("forward_rnn", "backward_rnn"):
-        importing.stock_class(getattr(module, name), [api.RNN], _MATHS)
+        reading.stock_class(getattr(module, name), [api.RNN], _MATHS)
         cells[f"{name}.cell"] = getattr(module, name).cell
     return cells
 
 
-def _kind(api: Any, cell: Any) -> str:
-    return importing.stock_class(cell, [getattr(api, name) for name in _LINEN_DENSES], _MATHS).__name__
+def _kind(api: ModuleType, cell: Module) -> str:
+    return reading.stock_class(cell, [getattr(api, name) for name in _LINEN_DENSES], _MATHS).__name__
 
 
-def _bind(module: Any, variables: Any) -> Any:
+def _bind(module: Module, variables: object) -> Module:
     if variables is None:
         if module.scope is None:
             raise ValueError("a Linen module holds no parameters: call from_flax(module, variables)")
@@ -99,10 +104,10 @@ def _bind(module: Any, variables: Any) -> Any:
     return module.bind({"params": variables.get("params", variables)})
 
 
-def _read_linen(linen: Any, module: Any, cells: Mapping[str, Any]) -> list[Direction]:
-    def params_of(part: Any) -> dict[str, Any]:
+def _read_linen(linen: ModuleType, module: Module, cells: Mapping[str, Module]) -> list[Direction]:
+    def params_of(part: Module) -> dict[str, object]:
         params = linen.meta.unbox(part.variables.get("params", {}))
-        return importing.flatten(params, "".join(f"{name}." for name in part.path))
+        return reading.flatten(params, "".join(f"{name}." for name in part.path))
 
     # A cell that was made in a parent's method keeps its parameters there, and not under its RNN.
     found = {key: value for part in (module, *cells.values()) for key, value in params_of(part).items()}
@@ -117,7 +122,7 @@ def _read_linen(linen: Any, module: Any, cells: Mapping[str, Any]) -> list[Direc
         for label, cell in cells.items()
     }
     expected = dict.fromkeys(key for names in keys.values() for key in names.values())
-    importing.check_keys("params", found, expected, "Pass the parameters of this module alone.")
+    reading.check_keys("params", found, expected, "Pass the parameters of this module alone.")
     directions = []
     for label, cell in cells.items():
         arrays = {name: found[key] for name, key in keys[label].items()}
@@ -126,16 +131,17 @@ def _read_linen(linen: Any, module: Any, cells: Mapping[str, Any]) -> list[Direc
     return directions
 
 
-def _read_nnx(nnx: Any, cell: Any, label: str) -> Direction:
+def _read_nnx(nnx: ModuleType, cell: Module, label: str) -> Direction:
     kind = _kind(nnx, cell)
     arrays = {}
     for name in (name for denses in _NNX_DENSES[kind] for name in denses):
         dense = getattr(cell, name)
-        importing.stock_class(dense, [nnx.Linear], _MATHS)
-        # Quantisation libraries work by replacing these.
-        for option in ("dot_general", "promote_dtype"):
-            if getattr(dense, option) is not nnx.Linear.__init__.__kwdefaults__[option]:
-                raise unsupported(f"{name} of {label}", option, getattr(dense, option), "only the default")
+        reading.stock_class(dense, [nnx.Linear], _MATHS)
+        # Quantisation libraries work by replacing these. A dense layer's own dtype would be lost too.
+        stock = nnx.Linear.__init__.__kwdefaults__ | {"dtype": cell.dtype}
+        for option in ("dot_general", "promote_dtype", "preferred_element_type", "dtype"):
+            if (value := getattr(dense, option)) != stock[option]:
+                raise unsupported(f"{name} of {label}", option, value, "only what the cell itself would set")
         arrays[f"{name}.kernel"] = dense.kernel[...]
         if dense.bias is not None:
             arrays[f"{name}.bias"] = dense.bias[...]
@@ -143,12 +149,12 @@ def _read_nnx(nnx: Any, cell: Any, label: str) -> Direction:
 
 
 def _read_cell(
-    source: Any,
+    source: Module,
     label: str,
     kind: str,
     features: int,
     denses: tuple[tuple[str, ...], ...],
-    arrays: Mapping[str, Any],
+    arrays: Mapping[str, object],
 ) -> Direction:
     cell = _make_cell(source, label, kind, features)
     width = cell.gates * features // len(denses[0])
@@ -172,15 +178,14 @@ def _read_cell(
         # The cell adds h inside its activation, which is what an identity in the recurrent kernel does.
         kernel = weights["recurrent_kernel"]
         if min(kernel.itemsize, np.dtype(source.dtype or kernel.dtype).itemsize) < 4:
-            remedy = "that only as an identity added to the kernel, which half precision would round"
+            remedy = "to add an identity to the kernel for it, which half precision would round"
             raise unsupported(label, "residual", True, remedy)
         weights["recurrent_kernel"] = kernel + np.eye(features, dtype=kernel.dtype)
-    return Direction(
-        label, cell, weights, {"dtype": None if source.dtype is None else np.dtype(source.dtype)}
-    )
+    dtype = None if source.dtype is None else np.dtype(source.dtype)
+    return Direction(label, cell, weights, {"dtype": dtype})
 
 
-def _make_cell(source: Any, label: str, kind: str, features: int) -> Cell:
+def _make_cell(source: Module, label: str, kind: str, features: int) -> Cell:
     def activation(option: str, *choices: str) -> Any:
         function = getattr(source, option)
         for name in choices:
@@ -198,7 +203,9 @@ def _make_cell(source: Any, label: str, kind: str, features: int) -> Cell:
     return GRUCell(features) if kind == "GRUCell" else LSTMCell(features)
 
 
-def _same_function(given: Callable[..., Any], known: Callable[..., Any], arguments: int = 1) -> bool:
-    """Whether both trace to one program. That sees through a lambda, and no look-alike can pass."""
+def _same_function(
+    given: Callable[..., jax.Array], known: Callable[..., jax.Array], arguments: int = 1
+) -> bool:
+    """Compares the traced programs, which accepts a lambda around `known` but no approximation of it."""
     examples = [jax.ShapeDtypeStruct((2, 3, 5), np.float32)] * arguments
     return given is known or str(jax.make_jaxpr(given)(*examples)) == str(jax.make_jaxpr(known)(*examples))

@@ -14,7 +14,7 @@ from tests.support.helpers import assert_close, assert_equal, parts, random_para
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")]
 
 MODULES = {
     "lstm": nn.LSTM,
@@ -168,6 +168,10 @@ def test_a_subclass_converts_unless_its_maths_may_differ():
         def __call__(self, xs):
             return super().__call__(2 * xs)
 
+    class Restarted(nn.GRU):
+        def permute_hidden(self, hx, permutation):
+            return 0 * hx
+
     class OwnCell(nn.RNNCellBase):
         pass
 
@@ -176,6 +180,8 @@ def test_a_subclass_converts_unless_its_maths_may_differ():
         from_torch(Doubled(IN, WIDTH))
     with pytest.raises(ValueError, match=r"Wrapped.*GRU\.__call__"):
         from_torch(Wrapped(IN, WIDTH))
+    with pytest.raises(ValueError, match=r"Restarted.*GRU\.permute_hidden"):
+        from_torch(Restarted(IN, WIDTH))
     with pytest.raises(ValueError, match="cannot convert a OwnCell"):
         from_torch(OwnCell(IN, WIDTH, True, 4))
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but its files live on.
@@ -197,6 +203,29 @@ def test_faulty_modules_are_refused():
         from_torch(nn.Linear(IN, WIDTH))
     with pytest.raises(ValueError, match="float8_e4m3fn"):
         from_torch(nn.GRU(IN, WIDTH).to(torch.float8_e4m3fn))
+
+
+def dynamic(layer):
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(layer))[0]
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch has deprecated its quantisation.
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dynamic(nn.LSTM(IN, WIDTH)),
+        lambda: dynamic(nn.GRUCell(IN, WIDTH)),
+        lambda: torch.ao.nn.quantizable.LSTM(IN, WIDTH),
+        lambda: torch.ao.nn.quantized.reference.LSTM(IN, WIDTH),
+    ],
+)
+def test_quantised_layers_are_refused_as_such_even_beside_a_plain_one(make):
+    model = nn.ModuleDict({"lower": make(), "upper": nn.LSTM(WIDTH, WIDTH)})
+    for source in (model, model.state_dict()):
+        for prefix in ("", "lower"):
+            with pytest.raises(ValueError, match=r"at 'lower\.' are quantised"):
+                from_torch(source, prefix)
+        assert from_torch(source, "upper")[0] == rnnkit.LSTM(WIDTH)
 
 
 def test_dropout_that_does_nothing_in_pytorch_does_nothing_here():

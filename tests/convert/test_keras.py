@@ -21,7 +21,10 @@ with tempfile.TemporaryDirectory() as home:
         keras = pytest.importorskip("keras")
 layers = keras.layers
 # Keras says this of its own recurrent layers, which do use the mask but pass none on.
-pytestmark = pytest.mark.filterwarnings("ignore:.*was passed an input with a mask attached")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*was passed an input with a mask attached"),
+]
 
 KINDS = {
     "lstm": layers.LSTM,
@@ -116,6 +119,8 @@ def test_a_layer_of_a_saved_model_matches(tmp_path):
     assert_close(run(*from_keras(model.get_layer("encoder")))[1], to_numpy(model(real_steps(XS))))
     with pytest.raises(ValueError, match=r"get_layer.*'encoder'"):
         from_keras(model)
+    with pytest.raises(ValueError, match=f"inner models: '{model.name}'"):
+        from_keras(keras.Sequential([model]))
 
 
 def test_dropout_settings_are_kept():

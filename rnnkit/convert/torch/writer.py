@@ -1,14 +1,18 @@
-"""To PyTorch."""
+"""`to_torch`, which writes a state dict."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnkit.convert import exporting, gates, torch_names
+from rnnkit.convert import gates, writing
+from rnnkit.convert.torch import PROJECTION_STEM, STEMS, dotted, suffix
 from rnnkit.core import validation
 from rnnkit.core.precision import accumulation_dtype
 from rnnkit.layers.rnn import RNN
 from rnnkit.parameters import Params
+
+if TYPE_CHECKING:
+    import torch
 
 
 def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = False) -> dict[str, Any]:
@@ -20,11 +24,11 @@ def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = Fal
         prefix: The layer's path within a whole model, such as `"encoder.lstm."`.
         as_numpy: Gives NumPy arrays in place of tensors, and needs no PyTorch.
     """
-    prefix = torch_names.dotted(prefix)
+    prefix = dotted(prefix)
     validation.check_flag("as_numpy", as_numpy)
-    layers = exporting.weights_by_layer(rnn, params, "PyTorch")
-    exporting.refuse("PyTorch", rnn, reverse=False)
-    exporting.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)
+    layers = writing.weights_by_layer(rnn, params, "PyTorch")
+    writing.refuse("PyTorch", rnn, reverse=False)
+    writing.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)
     if (projection := getattr(rnn.cell, "projection_features", None) or 0) >= rnn.cell.features:
         raise ValueError(
             f"PyTorch needs projection_features below features={rnn.cell.features}, but it is {projection}"
@@ -32,19 +36,18 @@ def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = Fal
     state_dict = {}
     for layer, directions in enumerate(layers):
         for direction, weights in enumerate(directions):
-            arrays = dict(zip(torch_names.STEMS.values(), gates.split(rnn.cell, weights), strict=True))
-            arrays[torch_names.PROJECTION_STEM] = weights.get("projection_kernel")
+            arrays = dict(zip(STEMS.values(), gates.split(rnn.cell, weights), strict=True))
+            arrays[PROJECTION_STEM] = weights.get("projection_kernel")
             for stem, array in arrays.items():
                 if array is not None:
-                    # Contiguous, because safetensors would save a transposed view in the wrong order.
-                    state_dict[prefix + stem + torch_names.suffix(layer, direction)] = array.T.copy()
+                    # This copies, because safetensors would save a transposed view in the wrong order.
+                    state_dict[prefix + stem + suffix(layer, direction)] = array.T.copy()
     return state_dict if as_numpy else {key: _to_tensor(array) for key, array in state_dict.items()}
 
 
-def _to_tensor(array: np.ndarray) -> Any:
+def _to_tensor(array: np.ndarray) -> "torch.Tensor":
     import torch
 
     # PyTorch cannot take bfloat16 from NumPy. The detour through float32 loses nothing.
-    return torch.from_numpy(array.astype(accumulation_dtype(array.dtype))).to(
-        getattr(torch, array.dtype.name)
-    )
+    wide = array.astype(accumulation_dtype(array.dtype))
+    return torch.from_numpy(wide).to(getattr(torch, array.dtype.name))

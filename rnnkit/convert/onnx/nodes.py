@@ -1,4 +1,4 @@
-"""One recurrent ONNX node: its weights, and whether it sits on top of another. Importing this loads ONNX."""
+"""Reads one recurrent ONNX node, and tells whether it is the layer above another."""
 
 import dataclasses
 import functools
@@ -8,9 +8,10 @@ import numpy as np
 import onnx
 
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
-from rnnkit.convert import gates, onnx_operators
-from rnnkit.convert.importing import Direction, floats, unsupported
-from rnnkit.convert.onnx_graph import Graph, NotConstantError, attributes
+from rnnkit.convert import gates
+from rnnkit.convert.onnx import INPUTS, ORDERS, PEEPHOLES
+from rnnkit.convert.onnx.graph import Graph, NotConstantError, attributes, describe, name_of, read_inputs
+from rnnkit.convert.reading import Direction, floats, unsupported
 from rnnkit.core import validation
 
 _GATE_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
@@ -18,6 +19,7 @@ _UNDERSTOOD = {"hidden_size", "direction", "layout", "activations", "linear_befo
 _WITHOUT_EFFECT = {"activation_alpha", "activation_beta", "output_sequence"}
 """Sigmoid, Tanh and Relu take no constants, and the last only says whether `Y` is wanted."""
 _REARRANGING = "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"
+_DIRECTIONS = "forward", "reverse", "bidirectional"
 _STATES = "initial_h", "initial_c"
 
 
@@ -30,21 +32,19 @@ class Node:
 
     @property
     def name(self) -> str:
-        """Names are optional in ONNX. A node without one goes by its first output."""
-        return self.proto.name or next(filter(None, self.proto.output), "")
+        """What `node=` calls it."""
+        return name_of(self.proto)
 
     def __str__(self) -> str:
-        return f"{self.proto.op_type} node {self.name!r}"
+        return describe(self.proto)
 
     def read(self, ignore_initial_state: bool) -> list[Direction]:
-        """The node's one or two directions."""
+        """Returns the node's one or two directions."""
         for name, value in self._attributes.items():
             if name not in _UNDERSTOOD | _WITHOUT_EFFECT and (name, value) != ("input_forget", 0):
                 raise unsupported(str(self), name, value, "no such option")
         direction = self._attributes.get("direction", "forward")
-        validation.check_choice(
-            f"the direction of {self}", direction, ("forward", "reverse", "bidirectional")
-        )
+        validation.check_choice(f"the direction of {self}", direction, _DIRECTIONS)
         count = self._directions
         features = self._attributes.get("hidden_size") or self._weight("R", count, None, None).shape[-1]
         cell = self._cell(features)
@@ -58,28 +58,28 @@ class Node:
         for index in range(count):
             pair = () if biases is None else np.split(biases[index], 2)
             products = gates.Products(kernels[index].T, recurrent_kernels[index].T, *pair)
-            weights = gates.merge(cell, products, gates.ONNX_ORDERS)
+            weights = gates.merge(cell, products, ORDERS)
             if peepholes is not None:
-                weights["peepholes"] = gates.reorder(
-                    peepholes[index], gates.ONNX_PEEPHOLES, gates.OUR_PEEPHOLES
-                )
+                weights["peepholes"] = gates.reorder(peepholes[index], PEEPHOLES, gates.OUR_PEEPHOLES)
             label = f"the backward direction of {self}" if index else str(self)
             directions.append(Direction(label, cell, weights, {"reverse": direction == "reverse"}))
         return directions
 
     def is_stacked_on(self, lower: "Node", bottom: "Node") -> bool:
-        """Whether this is the next layer above `lower`, in a stack that starts at `bottom`."""
+        """Tells whether this is the next layer above `lower`, in a stack that starts at `bottom`."""
         graph = self.graph
-        path = graph.behind(self._inputs["X"], _REARRANGING)
+        path = graph.trace_back(self._inputs["X"], _REARRANGING)
         if graph is not lower.graph or path[-1] != lower.proto.output[0]:
             return False
         # A stack gives out only its top layer's outputs, and takes every layer's state from its caller.
         states = [self._inputs[name] for name in _STATES if name in self._inputs]
-        if any(graph.uses(name) > 1 for name in path) or any(
-            graph.ancestors(state).intersection(lower.proto.output) for state in states
-        ):
+        upstream = {name for name, _ in graph.ancestors(states, read_inputs)}
+        if any(graph.uses[name] > 1 for name in path) or upstream.intersection(lower.proto.output):
             return False
-        return self._lengths == lower._lengths and self._receives_joined_outputs(lower, bottom)
+        try:
+            return self._receives_joined_outputs(lower, bottom)
+        except NotConstantError:  # That includes a reshape that does not fit.
+            return False
 
     def _receives_joined_outputs(self, lower: "Node", bottom: "Node") -> bool:
         """Runs the nodes between two layers on numbered outputs, since exporters spell them in many ways."""
@@ -89,10 +89,13 @@ class Node:
         numbered = np.arange(steps * batch * lower._directions * features).reshape(steps, batch, -1, features)
         expected = numbered.reshape(steps, batch, -1)
         outputs = numbered.swapaxes(0, 1) if lower._is_batch_major else numbered.swapaxes(1, 2)
-        try:
-            received = self.graph.value(self._inputs["X"], {lower.proto.output[0]: outputs})
-        except (NotConstantError, ValueError):  # The second is a reshape that does not fit.
+        given = {lower.proto.output[0]: outputs}
+        # Some exporters compute each layer's lengths anew, from the shape of its input.
+        if self._lengths != lower._lengths and not np.array_equal(
+            self.graph.value(self._lengths, given), self.graph.value(lower._lengths)
+        ):
             return False
+        received = self.graph.value(self._inputs["X"], given)
         return np.array_equal(received, expected.swapaxes(0, 1) if self._is_batch_major else expected)
 
     @functools.cached_property
@@ -101,9 +104,7 @@ class Node:
 
     @functools.cached_property
     def _inputs(self) -> dict[str, str]:
-        return {
-            role: name for role, name in zip(onnx_operators.INPUTS, self.proto.input, strict=False) if name
-        }
+        return {role: name for role, name in zip(INPUTS, self.proto.input, strict=False) if name}
 
     @property
     def _directions(self) -> int:
@@ -115,23 +116,20 @@ class Node:
 
     @property
     def _lengths(self) -> str:
-        return self.graph.behind(self._inputs.get("sequence_lens", ""), ("Cast", "Identity"))[-1]
+        return self.graph.trace_back(self._inputs.get("sequence_lens", ""), ("Cast", "Identity"))[-1]
 
     def _weight(self, role: str, *shape: int | None) -> np.ndarray:
         try:
             return floats(f"{role} of {self}", self.graph.value(self._inputs.get(role, "")), *shape)
         except NotConstantError as error:
-            raise ValueError(
-                f"{role} of {self} is not stored in the model: it depends on {error.args[0]!r}, which is "
-                "known only at run time. Export the model with its parameters, in eval mode."
-            ) from None
+            raise ValueError(f"{role} of {self} is not stored in the model: it depends on {error}.") from None
 
     def _cell(self, features: int) -> Cell:
         operator, given = self.proto.op_type, self._attributes.get("activations", [])
         names = [name.lower() for name in given]
         if operator == "RNN":
             # The operator's default has two entries, even for one direction.
-            used: Any = (names or ["tanh", "tanh"])[: self._directions]
+            used: list[Any] = (names or ["tanh", "tanh"])[: self._directions]
             if used not in (["tanh"] * self._directions, ["relu"] * self._directions):
                 supported = "only Tanh or Relu, the same for each direction"
                 raise unsupported(str(self), "activations", given, supported)
@@ -151,7 +149,7 @@ class Node:
             if isinstance(width, int) and width != features:
                 raise ValueError(
                     f"{self} has hidden_size={features}, but its {role} has {width} features. PyTorch writes "
-                    "such a broken node for an LSTM with proj_size: use from_torch for that."
+                    "such a broken node for an LSTM with proj_size, which from_torch can convert."
                 )
             if not ignore_values and self.graph.is_stored_and_nonzero(name):
                 raise ValueError(

@@ -212,6 +212,7 @@ def test_faulty_linen_arguments_are_refused():
         ((cell, params | {"hn": params["hr"]}), r"lacks the keys 'hn\.bias'"),
         ((Doubled(WIDTH), params), r"Doubled.*GRUCell\.__call__"),
         ((nn.RNN(nn.MGUCell(WIDTH)), {"cell": params}), "cannot convert a MGUCell"),
+        ((rnnkit.linen.RNN(rnnkit.GRUCell(WIDTH)), params), r"cannot convert a RNN of rnnkit\.linen"),
     ]:
         with pytest.raises(ValueError, match=message):
             from_flax(*arguments)
@@ -224,6 +225,12 @@ def test_nnx_cells_with_replaced_parts():
     assert_matches(flax, flax.api.RNN(cell))
     with pytest.raises(ValueError, match="variables must be None"):
         from_flax(cell, {})
+    cell.dense_h.dtype = jnp.bfloat16
+    with pytest.raises(ValueError, match=r"dense_h.*dtype=bfloat16"):
+        from_flax(cell)
+    cell.dense_h.dtype, cell.dense_h.preferred_element_type = None, jnp.bfloat16
+    with pytest.raises(ValueError, match="preferred_element_type=bfloat16"):
+        from_flax(cell)
     cell.dense_h.dot_general = lambda *args, **options: jax.lax.dot_general(*args, **options).round()
     with pytest.raises(ValueError, match="dot_general"):
         from_flax(cell)

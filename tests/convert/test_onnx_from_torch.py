@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
+import rnnkit
 from rnnkit.convert import from_onnx, from_torch
 from tests.support.convert_helpers import IN, LENGTHS, WIDTH, XS, run
 from tests.support.helpers import assert_close, assert_equal
@@ -14,6 +15,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("onnx")
 pytest.importorskip("onnxscript")
 nn = torch.nn
+pytestmark = pytest.mark.slow
 
 EXPORTERS = {
     "script": {"dynamo": False},
@@ -121,6 +123,53 @@ def test_two_stacks_and_a_learned_initial_state(export):
     assert_same(from_onnx(path, ["/decoder/GRU", "/decoder/GRU_1"]), model.decoder)
 
 
+class Conditioned(nn.Module):
+    def __init__(self, through_encoder):
+        super().__init__()
+        self.embed, self.decoder = nn.Embedding(9, WIDTH), nn.GRU(IN, WIDTH)
+        self.encoder = nn.GRU(WIDTH, WIDTH) if through_encoder else lambda embedded: (None, embedded[:1])
+
+    def forward(self, xs, tokens):
+        return self.decoder(xs, self.encoder(self.embed(tokens))[1])[0]
+
+
+@pytest.mark.parametrize("through_encoder", [True, False])
+def test_a_state_that_comes_from_an_embedding_is_not_stored(export, through_encoder):
+    model = Conditioned(through_encoder)
+    path = export(model, XS, np.ones(XS.shape[:2], np.int64), dynamo=False)
+    assert_same(from_onnx(path, "/decoder/GRU"), model.decoder)
+
+
+class Chain(nn.Module):
+    def __init__(self, lower, upper):
+        super().__init__()
+        self.lower, self.upper = lower, upper
+
+    def forward(self, xs):
+        return self.upper(self.lower(xs)[0])[0]
+
+
+@pytest.mark.parametrize("directions", [1, 2])
+def test_chained_layers_with_dynamic_axes_are_one_stack(export, directions):
+    both = {"bidirectional": directions == 2}
+    model = Chain(*(nn.LSTM(width, WIDTH, batch_first=True, **both) for width in (IN, directions * WIDTH)))
+    rnn, params = from_onnx(export(model, **EXPORTERS["script_dynamic"]))
+    assert rnn == rnnkit.LSTM(WIDTH, num_layers=2, **both)
+    assert_close(run(rnn, params, lengths=None)[1], model(torch.tensor(XS)).numpy(force=True))
+
+
+@pytest.mark.parametrize("quantised", [["/LSTM"], ["/LSTM_1"], ["/LSTM", "/LSTM_1"]], ids=str)
+def test_a_quantised_layer_is_named_and_never_left_out(export, quantised):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    path = export(nn.LSTM(IN, WIDTH, num_layers=2), dynamo=False)
+    quantization.quantize_dynamic(path, path, nodes_to_quantize=quantised)
+    for node in (None, f"{quantised[0]}_quant"):
+        with pytest.raises(ValueError, match=f"DynamicQuantizeLSTM node '{quantised[0]}_quant' is quantised"):
+            from_onnx(path, node)
+    if len(quantised) == 1:
+        assert from_onnx(path, 0)[0] == rnnkit.LSTM(WIDTH)
+
+
 def test_normalized_weights_are_computed(export):
     module = nn.utils.parametrizations.weight_norm(nn.GRU(IN, WIDTH, batch_first=True), "weight_hh_l0")
     module.parametrizations.weight_hh_l0.original0.data *= 2
@@ -133,3 +182,5 @@ def test_what_the_newer_exporter_breaks_or_unrolls_is_refused(export):
         from_onnx(export(nn.LSTM(IN, WIDTH, proj_size=2)))
     with pytest.raises(ValueError, match="dynamo=False"):
         from_onnx(export(nn.RNN(IN, WIDTH)))
+    with pytest.raises(ValueError, match=r"not every layer.*unrolled.*dynamo=False"):
+        from_onnx(export(Chain(nn.GRU(IN, WIDTH), nn.RNN(WIDTH, WIDTH))))
