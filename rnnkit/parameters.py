@@ -32,6 +32,11 @@ def orthogonal(key: Array, shape: validation.Shape, dtype: DTypeLike) -> Array:
     return jax.nn.initializers.orthogonal()(key, shape, dtype)
 
 
+def noisy_bias(key: Array, shape: validation.Shape, dtype: DTypeLike) -> Array:
+    """For LayerNorm, whose derivative is 316 at zero: noise moves the state off zero even on silent input."""
+    return 0.5 * jax.random.normal(key, shape, dtype)
+
+
 def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype: DTypeLike) -> Any:
     """Initial values for any part of a layout. Each depends on its path, and on no other parameter."""
     if isinstance(layout, Weight):

@@ -1,6 +1,5 @@
 """Layer normalisation, and its derivative."""
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 EPSILON = 1e-5
@@ -10,9 +9,7 @@ def normalize(x: Array) -> tuple[Array, Array]:
     """The normalised rows, and each one's inverse standard deviation."""
     centred = x - x.mean(-1, keepdims=True)
     variance = (centred * centred).mean(-1, keepdims=True)
-    # A constant row normalises to 0 at any scale. With EPSILON alone, each step of a run of zeros would
-    # multiply the gradient by over 300, and a few of them would overflow it.
-    scale = jnp.where(variance > 0, lax.rsqrt(variance + EPSILON), 1)
+    scale = lax.rsqrt(variance + EPSILON)
     return centred * scale, scale
 
 

@@ -4,6 +4,28 @@
 layers and directions, with `dropout` in its places and `checkpointing` around them.
 """
 
-from rnnkit.layers.rnn import GRU, LSTM, RNN, Elman, check_step_can_draw, keywords_of, make_cell, options_of
+from rnnkit.layers.rnn import (
+    FLAGS,
+    GRU,
+    LSTM,
+    RNN,
+    Elman,
+    check_step_can_draw,
+    flags_of,
+    keywords_of,
+    make_cell,
+    options_of,
+)
 
-__all__ = ["GRU", "LSTM", "RNN", "Elman", "check_step_can_draw", "keywords_of", "make_cell", "options_of"]
+__all__ = [
+    "FLAGS",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Elman",
+    "check_step_can_draw",
+    "flags_of",
+    "keywords_of",
+    "make_cell",
+    "options_of",
+]

@@ -22,6 +22,9 @@ from rnnkit.rng import auditing, bits, masks
 
 _RATES = "dropout_rate", "input_dropout_rate", "recurrent_dropout_rate", "weight_dropout_rate", "zoneout_rate"
 
+FLAGS = "deterministic", "time_major", "return_carry", "return_states"
+"""The static flags of a module's call. Constructors take them too, because Flax's transforms may not."""
+
 
 @dataclasses.dataclass(frozen=True)
 class RNN:
@@ -35,7 +38,7 @@ class RNN:
         use_bias: Whether the cell's biases exist.
         kernel_init: Draws the input kernel, one gate at a time, in float32 or wider.
         recurrent_kernel_init: Likewise for the recurrent kernel.
-        bias_init: Likewise for the biases.
+        bias_init: Likewise for the biases. By default zeros, or normal noise of scale 0.5 with `layer_norm`.
         dropout_rate: Dropout between layers.
         input_dropout_rate: Dropout on the first layer's input.
         dropout_mode: For those two. `"step"` draws a new mask at each step, `"sequence"` one for all steps.
@@ -61,7 +64,7 @@ class RNN:
     use_bias: bool = True
     kernel_init: Initializer = parameters.lecun_normal
     recurrent_kernel_init: Initializer = parameters.orthogonal
-    bias_init: Initializer = jax.nn.initializers.zeros
+    bias_init: Initializer | None = None
     dropout_rate: float = 0.0
     input_dropout_rate: float = 0.0
     dropout_mode: Literal["step", "sequence"] = "step"
@@ -80,6 +83,11 @@ class RNN:
         validation.check_count("num_layers", self.num_layers)
         for name in ("bidirectional", "reverse", "use_bias"):
             validation.check_flag(name, getattr(self, name))
+        if self.bias_init is None:
+            noisy = getattr(self.cell, "layer_norm", False)
+            object.__setattr__(
+                self, "bias_init", parameters.noisy_bias if noisy else jax.nn.initializers.zeros
+            )
         for role, initializer in self.initializers.items():
             if not callable(initializer):
                 raise TypeError(f"{role}_init must be a function of (key, shape, dtype), got {initializer!r}")
@@ -341,9 +349,16 @@ def options_of(rnn: Any) -> dict[str, Any]:
     return {field.name: getattr(rnn, field.name) for field in keywords_of(RNN)}
 
 
+def flags_of(module: object, **given: bool | None) -> dict[str, bool]:
+    """The static flags of a module's call. Where one is None, the module's attribute stands in."""
+    flags = {name: getattr(module, name) if flag is None else flag for name, flag in given.items()}
+    for name, flag in flags.items():
+        validation.check_flag(name, flag)
+    return flags
+
+
 def check_step_can_draw(rnn: RNN, deterministic: bool) -> None:
     """Refuses a module's `step` that would draw a new key where a mask has to last."""
-    validation.check_flag("deterministic", deterministic)
     rates = rnn._rates(deterministic)
     if (rates.per_sequence and any(rates.inputs)) or rates.recurrent or rates.weight:
         raise ValueError(

@@ -23,9 +23,7 @@ def _fields(cls: Any, *more: tuple[str, Any, Any]) -> Any:
     return dataclasses.make_dataclass(f"_{cls.__name__}Options", [*more, *fields], kw_only=True)
 
 
-_Options: Any = _fields(
-    layers.RNN, ("deterministic", bool, False), ("return_carry", bool, False), ("return_states", bool, False)
-)
+_Options: Any = _fields(layers.RNN, *((name, bool, False) for name in layers.FLAGS))
 _LSTMOptions: Any = _fields(LSTMCell)
 _GRUOptions: Any = _fields(GRUCell)
 _ElmanOptions: Any = _fields(ElmanCell)
@@ -34,6 +32,7 @@ _ElmanOptions: Any = _fields(ElmanCell)
 class _Layer(nn.Module, _Options):
     def __post_init__(self) -> None:
         self.functional()  # Bad options fail where the module is made.
+        layers.flags_of(self, **dict.fromkeys(layers.FLAGS))
         super().__post_init__()
 
     @nn.nowrap
@@ -46,12 +45,14 @@ class _Layer(nn.Module, _Options):
         """See `rnnkit.RNN.initialize_carry`. It needs no variables."""
         return self.functional().initialize_carry(batch_shape, **parts)
 
+    @nn.compact
     def __call__(
         self,
         xs: validation.ArrayOrList,
         *,
         return_carry: bool | None = None,
         return_states: bool | None = None,
+        time_major: bool | None = None,
         key: Array | None = None,
         deterministic: bool | None = None,
         **keywords: Any,
@@ -61,15 +62,22 @@ class _Layer(nn.Module, _Options):
         With `return_states` it returns all three results of `apply`. Without `key`, each call draws
         a new one from the `"dropout"` stream.
         """
-        return_carry = self.return_carry if return_carry is None else return_carry
-        validation.check_flag("return_carry", return_carry)
+        flags = layers.flags_of(
+            self,
+            deterministic=deterministic,
+            time_major=time_major,
+            return_carry=return_carry,
+            return_states=return_states,
+        )
+        return_carry = flags.pop("return_carry")
         rnn, inputs = self.functional(), validation.features_last("xs", xs)
         params = self._params(rnn, inputs.shape[-1])
-        return_states = self.return_states if return_states is None else return_states
-        dropout = self._dropout(rnn, key, deterministic)
-        results = rnn.apply(params, inputs, return_states=return_states, **dropout, **keywords)
-        return results if return_carry or return_states else results[1]
+        results = rnn.apply(
+            params, inputs, key=self._key(rnn, key, flags["deterministic"]), **flags, **keywords
+        )
+        return results if return_carry or flags["return_states"] else results[1]
 
+    @nn.compact
     def step(
         self,
         carry: Carry,
@@ -80,11 +88,13 @@ class _Layer(nn.Module, _Options):
         **keywords: Any,
     ) -> tuple[Carry, Array]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
+        (deterministic,) = layers.flags_of(self, deterministic=deterministic).values()
         rnn, inputs = self.functional(), validation.features_last("x", x)
         if key is None and not self.is_initializing():
-            layers.check_step_can_draw(rnn, self.deterministic if deterministic is None else deterministic)
+            layers.check_step_can_draw(rnn, deterministic)
         params = self._params(rnn, inputs.shape[-1])
-        return rnn.step(params, carry, inputs, **self._dropout(rnn, key, deterministic), **keywords)
+        key = self._key(rnn, key, deterministic)
+        return rnn.step(params, carry, inputs, key=key, deterministic=deterministic, **keywords)
 
     @nn.nowrap
     def _make_cell(self) -> Cell:
@@ -94,7 +104,7 @@ class _Layer(nn.Module, _Options):
     def _keywords(self, cls: Any) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in layers.keywords_of(cls)}
 
-    @nn.compact
+    @nn.nowrap
     def _params(self, rnn: layers.RNN, in_features: int) -> parameters.Params:
         def draw(layout: Any, key: Array) -> Any:
             return parameters.draw(layout, own_key(self, key, "params"), rnn.initializers, rnn.param_dtype)
@@ -110,9 +120,8 @@ class _Layer(nn.Module, _Options):
         }
 
     @nn.nowrap
-    def _dropout(self, rnn: layers.RNN, key: Array | None, deterministic: bool | None) -> dict[str, Any]:
-        deterministic = self.deterministic if deterministic is None else deterministic
-        validation.check_flag("deterministic", deterministic)
+    def _key(self, rnn: layers.RNN, key: Array | None, deterministic: bool) -> Array | None:
+        """The caller's key, or else one from the `"dropout"` stream if the call needs it."""
         wanted = key is None and rnn.has_dropout and not deterministic
         # nn.jit replays the number of draws that it saw first, whatever the arguments are now. So every
         # call draws once, used or not. As for nn.Dropout, `init` may fall back on the "params" stream.
@@ -124,11 +133,14 @@ class _Layer(nn.Module, _Options):
                 f"{'/'.join(self.path) or type(self).__name__} has dropout: pass rngs={{'dropout': key}} to "
                 "apply or key= to the layer to train, or deterministic=True to turn dropout off"
             )
-        return {"key": key, "deterministic": deterministic}
+        return key
 
 
 class RNN(_Layer):
-    """`rnnkit.RNN` as a module, with the same keywords. Its flags set defaults for calls."""
+    """`rnnkit.RNN` as a module, with the same keywords.
+
+    `deterministic`, `time_major`, `return_carry` and `return_states` set the defaults for calls.
+    """
 
     cell: Cell
 

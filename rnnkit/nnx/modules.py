@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 import rnnkit.serialization  # noqa: F401
 from rnnkit import layers, parameters
 from rnnkit.carry import Carry
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Weight
 from rnnkit.core import validation
 from rnnkit.rng import Stream, bits
 
@@ -35,18 +36,24 @@ Rngs = nnx.Rngs | nnx.RngStream
 class RNN(nnx.Module):
     """`rnnkit.RNN` as a module. It follows `train()` and `eval()`.
 
+    Every option is also an attribute, and setting it takes effect at the next call. One that shaped or drew
+    the parameters, such as `num_layers` or `kernel_init`, cannot change, and raises `AttributeError`.
+
     Args:
         in_features: The width of the inputs.
         cell: The gate maths, such as `rnnkit.LSTMCell(256)`.
         rngs: Its `"params"` stream draws the parameters. With dropout, the layer keeps a fork of its
             `"dropout"` stream; without, it holds no RNG state.
         params: A functional parameter tree to start from. With it, only dropout needs `rngs`.
-        deterministic: The default for calls.
-        **options: The keywords of `rnnkit.RNN`.
+        **options: The keywords of `rnnkit.RNN`; and `deterministic`, `time_major`, `return_carry` and
+            `return_states`, which set the defaults for calls.
 
     Attributes:
         functional: The functional layer that this module runs.
     """
+
+    functional: layers.RNN
+    deterministic = time_major = return_carry = return_states = False
 
     def __init__(
         self,
@@ -55,14 +62,15 @@ class RNN(nnx.Module):
         *,
         rngs: nnx.Rngs | None = None,
         params: parameters.Params | None = None,
-        deterministic: bool = False,
         **options: Any,
     ) -> None:
+        flags = layers.flags_of(self, **{name: options.pop(name, None) for name in layers.FLAGS})
         rnn = layers.RNN(cell, **options)
         validation.check_count("in_features", in_features)
         self.in_features = in_features
         self.functional = rnn
-        self.deterministic = deterministic
+        for name, flag in flags.items():
+            setattr(self, name, flag)
         layout = rnn.layout(in_features)
         if params is None:
             initializers = {role: _boxing(initializer) for role, initializer in rnn.initializers.items()}
@@ -73,8 +81,8 @@ class RNN(nnx.Module):
             setattr(self, name, _to_variables(layer))
         self.rngs = _stream(rngs, "dropout").fork() if rnn.has_dropout and rngs is not None else None
 
-    @staticmethod
-    def from_functional(rnn: layers.RNN, params: parameters.Params, **changes: Any) -> "RNN":
+    @classmethod
+    def from_functional(cls, rnn: layers.RNN, params: parameters.Params, **changes: Any) -> "RNN":
         """The module that runs `rnn` with `params`. `changes` are constructor keywords, such as `rngs`."""
         options = layers.options_of(rnn) | changes
         return RNN(parameters.in_features_of(params), rnn.cell, params=params, **options)
@@ -82,7 +90,8 @@ class RNN(nnx.Module):
     @property
     def params(self) -> parameters.Params:
         """The parameter tree of the functional layer. `nnx.update(layer, params)` sets it."""
-        return {name: _to_arrays(getattr(self, name)) for name in self.functional.layout(self.in_features)}
+        layout = self.functional.layout(self.in_features)
+        return {name: _to_arrays(getattr(self, name), part) for name, part in layout.items()}
 
     def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
         """See `rnnkit.RNN.initialize_carry`."""
@@ -92,7 +101,9 @@ class RNN(nnx.Module):
         self,
         xs: validation.ArrayOrList,
         *,
-        return_carry: bool = False,
+        return_carry: bool | None = None,
+        return_states: bool | None = None,
+        time_major: bool | None = None,
         key: Array | None = None,
         deterministic: bool | None = None,
         rngs: Rngs | None = None,
@@ -103,9 +114,16 @@ class RNN(nnx.Module):
         With `return_states` it returns all three results of `apply`. Without `key`, each training call draws
         a new one: from `rngs` if given, else from the layer's stream.
         """
-        validation.check_flag("return_carry", return_carry)
-        results = self._run(self.functional.apply, key, deterministic, rngs, xs, **keywords)
-        return results if return_carry or keywords.get("return_states") else results[1]
+        flags = layers.flags_of(
+            self,
+            deterministic=deterministic,
+            time_major=time_major,
+            return_carry=return_carry,
+            return_states=return_states,
+        )
+        return_carry = flags.pop("return_carry")
+        results = self._run(self.functional.apply, key, rngs, xs, **flags, **keywords)
+        return results if return_carry or flags["return_states"] else results[1]
 
     def step(
         self,
@@ -118,33 +136,60 @@ class RNN(nnx.Module):
         **keywords: Any,
     ) -> tuple[Carry, Array]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
+        flags = layers.flags_of(self, deterministic=deterministic)
         if key is None:
-            layers.check_step_can_draw(
-                self.functional, self.deterministic if deterministic is None else deterministic
+            layers.check_step_can_draw(self.functional, **flags)
+        return self._run(self.functional.step, key, rngs, carry, x, **flags, **keywords)
+
+    def set_view(self, **settings: Any) -> None:
+        # For nnx.view. With a docstring here, nnx.view_info would demand an entry for every keyword.
+        for name, value in settings.items():
+            if value is not None or name not in layers.FLAGS:
+                setattr(self, name, value)
+
+    # nnx.view passes on the keywords that the signature names. Given `**settings`, it would hide every typo.
+    vars(set_view)["__signature__"] = inspect.Signature(
+        [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+            for name in ("self", *layers.FLAGS, *(field.name for field in layers.keywords_of(layers.RNN)))
+        ]
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        if (owner := _owner_of(name, vars(self).get("functional"))) is None:
+            return object.__getattribute__(self, name)  # Raises the usual error.
+        return getattr(owner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (old := vars(self).get("functional")) is None:
+            return super().__setattr__(name, value)
+        new, in_features, owner = old, self.in_features, _owner_of(name, old)
+        if name == "functional":
+            new = value
+        elif name == "in_features":
+            in_features = value
+        elif owner is None:
+            return super().__setattr__(name, value)
+        else:
+            changed = dataclasses.replace(owner, **{name: value})
+            new = changed if owner is old else dataclasses.replace(old, cell=changed)
+        if _parameter_recipe(new, in_features) != _parameter_recipe(old, self.in_features):
+            raise AttributeError(
+                f"{name} cannot change to {value!r}, because this layer's parameters were made with "
+                f"{getattr(self, name)!r}. Make a new layer."
             )
-        return self._run(self.functional.step, key, deterministic, rngs, carry, x, **keywords)
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Called by `nnx.view`.
-
-        Args:
-            deterministic: Turns dropout off.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
+        return super().__setattr__("functional", new)
 
     def _run(
         self,
         method: Callable[..., Any],
         key: Array | None,
-        deterministic: bool | None,
         rngs: Rngs | None,
         *args: Any,
+        deterministic: bool,
         **keywords: Any,
     ) -> Any:
         run = functools.partial(method, self.params, *args, **keywords)
-        deterministic = self.deterministic if deterministic is None else deterministic
-        validation.check_flag("deterministic", deterministic)
         if key is not None or deterministic or not self.functional.has_dropout:
             return run(key=key, deterministic=deterministic)
         stream = self.rngs if rngs is None else _stream(rngs, "dropout")
@@ -203,6 +248,17 @@ def reseed(model: Any, stream: Stream) -> None:
         node.count[...] = jnp.zeros_like(node.count[...])
 
 
+def _owner_of(name: str, rnn: layers.RNN | None) -> layers.RNN | Cell | None:
+    """The layer or its cell, whichever has an option of this name."""
+    owners = () if rnn is None else (rnn, rnn.cell)
+    return next((owner for owner in owners if name in (f.name for f in dataclasses.fields(owner))), None)
+
+
+def _parameter_recipe(rnn: layers.RNN, in_features: int) -> tuple[object, ...]:
+    """All that decides the names, shapes, types and initial values of the parameters."""
+    return rnn.layout(in_features), rnn.initializers, rnn.param_dtype
+
+
 def _stream(rngs: Rngs | None, name: str) -> nnx.RngStream:
     if isinstance(rngs, nnx.RngStream):
         return rngs
@@ -242,5 +298,8 @@ def _to_variables(tree: Any) -> Any:
     )
 
 
-def _to_arrays(tree: Any) -> Any:
-    return {name: _to_arrays(part) for name, part in tree.items()} if isinstance(tree, Mapping) else tree[...]
+def _to_arrays(tree: Any, layout: Any) -> Any:
+    """The names come from `layout`, because under `nnx.tabulate` `nnx.Dict.items` recurses without end."""
+    if isinstance(layout, Weight):
+        return tree[...]
+    return {name: _to_arrays(tree[name], part) for name, part in layout.items()}
