@@ -1,11 +1,18 @@
 """What the examples take from their user: options and text files. A bad one ends the run with one line."""
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
+
+
+def run(main: Callable[[], None]) -> None:
+    """Runs an example as a program. Characters that the terminal cannot show are printed as escapes."""
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    main()
 
 
 def fail(message: str) -> NoReturn:
