@@ -87,7 +87,7 @@ def placed_like(carry: Carry, like: Array | None) -> Carry:
         )
     examples = list(carry.states[0].values()) if like is None else [like]
     axes = sharding.manual_axes()
-    if like is None and len(axes) == 1:  # The one axis of a shard_map is all but always the batch's.
+    if like is None and len(axes) == 1:  # A shard_map over one axis nearly always splits the batch.
         carry = sharding.vary_over(carry, axes)
     for example in examples:
         if sharding.varying_axes(example) or any(sharding.spec_of(example)):
@@ -102,7 +102,7 @@ def placed_like(carry: Carry, like: Array | None) -> Carry:
 def check_carry(
     name: str, carry: Any, widths: Mapping[str, int], count: int, batch_shape: validation.Shape
 ) -> None:
-    """Refuses all but a carry of this layer for this batch."""
+    """Raises unless `carry` is a carry of this layer for this batch."""
     if not isinstance(carry, Carry):
         expected = " and ".join(f"{part} of shape {(count, *batch_shape, w)}" for part, w in widths.items())
         got = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), carry)
@@ -127,7 +127,7 @@ def check_carry(
                 )
     for counter in ("position", "segment"):
         dtype = jnp.result_type(getattr(carry, counter))
-        if not jnp.issubdtype(dtype, jnp.integer) or dtype.itemsize < 4:  # It would stall, and masks repeat.
+        if not jnp.issubdtype(dtype, jnp.integer) or dtype.itemsize < 4:  # Masks would soon repeat.
             raise TypeError(
                 f"{name}.{counter} must hold 32-bit integers, got dtype {dtype}. Convert only carry.states."
             )

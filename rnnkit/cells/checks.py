@@ -1,4 +1,4 @@
-"""Refuses cells that break the rules of `Cell`, with the rule."""
+"""Refuses a cell that breaks a rule of `Cell`, with an error that names the rule."""
 
 import dataclasses
 import functools

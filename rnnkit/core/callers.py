@@ -14,13 +14,13 @@ def warn(message: str) -> None:
 
 
 def location() -> str:
-    """`file:line`."""
+    """The user's line, as `file:line`."""
     frame = _library_frames()[-1].f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
 def _library_frames() -> list[FrameType]:
-    """From this function's own frame outwards, up to the first that is the user's."""
+    """The stack frames from this function outwards, up to the first one in the user's code."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return [
         *itertools.takewhile(lambda f: f.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES, frames)

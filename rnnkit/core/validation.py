@@ -51,9 +51,8 @@ def check_precision(precision: Any) -> None:
         raise TypeError(f"precision must be hashable: write {tuple(precision)}, not {precision}")
     scalar = jax.ShapeDtypeStruct((1,), np.float32)
     if precision is not None:
-        jax.eval_shape(
-            lambda x: jax.lax.dot(x, x, precision=precision), scalar
-        )  # JAX's error lists the choices.
+        # JAX's own error lists the choices.
+        jax.eval_shape(lambda x: jax.lax.dot(x, x, precision=precision), scalar)
 
 
 def without(items: tuple[Any, ...], index: int) -> tuple[Any, ...]:

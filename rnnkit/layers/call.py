@@ -1,4 +1,4 @@
-"""One checked call, as one jitted function: from a carry and flags to the layers' operands, and back."""
+"""Runs a checked call as one jitted function, which turns the carry and flags into the layers' operands."""
 
 import functools
 import itertools

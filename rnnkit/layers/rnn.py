@@ -349,7 +349,7 @@ def options_of(rnn: Any) -> dict[str, Any]:
     return {field.name: getattr(rnn, field.name) for field in keywords_of(RNN)}
 
 
-def flags_of(module: object, **given: bool | None) -> dict[str, bool]:
+def flags_of(module: object, **given: bool | None) -> dict[str, Any]:
     """The static flags of a module's call. Where one is None, the module's attribute stands in."""
     flags = {name: getattr(module, name) if flag is None else flag for name, flag in given.items()}
     for name, flag in flags.items():

@@ -95,7 +95,7 @@ def at_path(key: Array, path: Iterable[object]) -> Array:
 def word_at(key: Words, first: Array, second: Array) -> Array:
     """The first word of `derive`, unrolled so that XLA fuses it with whatever uses it.
 
-    For the last link only: XLA takes minutes to compile a chain of these.
+    Use it only for the last of several derivations, because XLA takes minutes to compile a chain of these.
     """
     schedule = *key, key[0] ^ key[1] ^ _PARITY
     low, high = _uint32(first) + key[0], _uint32(second) + key[1]

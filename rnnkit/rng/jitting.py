@@ -44,8 +44,8 @@ def jit(function: Callable[..., T] | None = None, **options: Any) -> Callable[..
         compiled = jitted(len(args))
         return lifting.record_and_replay(
             stream,
-            lambda loan: compiled(loan, *args, **kwargs),
-            rehearsal=lambda loan: compiled.eval_shape(loan, *args, **kwargs),  # Cached by JAX.
+            lambda state: compiled(state, *args, **kwargs),
+            abstract_run=lambda state: compiled.eval_shape(state, *args, **kwargs),  # Cached by JAX.
         )
 
     return call

@@ -1,7 +1,7 @@
 """Record and replay, which every transform of a stream shares.
 
-A transform first rehearses its function: an abstract pass that records what one run draws. It then lends
-the counters of those sites to the real pass as arrays, and replays the record into the stream's ledger.
+A transform first traces its function abstractly, to record how many keys one run draws at each site. It then
+passes the counters of those sites to the real run as arrays, and adds the record to the stream's ledger.
 """
 
 import inspect
@@ -11,38 +11,38 @@ from typing import Any, TypeVar
 
 import jax
 
-from rnnkit.rng.stream import Draws, Lender, Loan, Stream, StreamError, borrow, lend
+from rnnkit.rng.stream import Draws, Stream, StreamError, StreamScope, StreamState, hold, temporary_stream
 
 T = TypeVar("T")
 
 
-def run_pure(function: Callable[..., T], loan: Loan, /, *args: Any, **kwargs: Any) -> tuple[T, Draws]:
-    """`function(stream, ...)` on a loan, and what it drew."""
-    with borrow(loan) as stream:
+def run_pure(function: Callable[..., T], state: StreamState, /, *args: Any, **kwargs: Any) -> tuple[T, Draws]:
+    """The result of `function(stream, ...)` on a stream made from `state`, and the draws that it made."""
+    with temporary_stream(state) as stream:
         return function(stream, *args, **kwargs), Draws.of(stream.ledger)
 
 
-def rehearse(drive: Callable[..., tuple[T, Draws]], lender: Lender, *args: Any) -> tuple[T, Draws]:
+def count_draws(run: Callable[..., tuple[T, Draws]], scope: StreamScope, *args: Any) -> tuple[T, Draws]:
     """The shapes of a result and its draws. Nothing runs, and nothing is counted."""
     with jax.disable_jit(False):  # Else a long scan would be traced once for each iteration.
-        return jax.eval_shape(drive, lender.blank, *args)
+        return jax.eval_shape(run, scope.counting_state, *args)
 
 
 def record_and_replay(
     stream: Stream,
-    drive: Callable[[Loan], tuple[T, Draws]],
+    run: Callable[[StreamState], tuple[T, Draws]],
     times: int = 1,
-    rehearsal: Callable[[Loan], tuple[Any, Draws]] | None = None,
+    abstract_run: Callable[[StreamState], tuple[Any, Draws]] | None = None,
 ) -> T:
-    """The result of `drive`, which makes the draws that it reports `times` times over."""
-    with lend(stream) as lender:
-        if lender.rehearsing:  # Rehearsing again would double the traces at each level of nesting.
-            result, draws = drive(lender.blank)
+    """The result of `run`, which makes the draws that it reports `times` times over."""
+    with hold(stream) as scope:
+        if scope.counting:  # Counting again would double the traces at each level of nesting.
+            result, draws = run(scope.counting_state)
         else:
-            _, draws = rehearsal(lender.blank) if rehearsal else rehearse(drive, lender)
-            result, made = drive(lender.loan(draws))
+            _, draws = abstract_run(scope.counting_state) if abstract_run else count_draws(run, scope)
+            result, made = run(scope.state_for(draws))
             check_same(draws, made)
-        lender.replay(draws, times)
+        scope.advance(draws, times)
     return result
 
 

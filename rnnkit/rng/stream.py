@@ -51,16 +51,16 @@ class Draws:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Loan:
-    """A stream as arrays, on its way through a JAX transform."""
+class StreamState:
+    """A stream's root key and counters as a pytree, which can pass through a JAX transform."""
 
     root: Array
     counters: dict[str, Any]
-    rehearsal: bool = dataclasses.field(metadata={"static": True})
+    counting: bool = dataclasses.field(metadata={"static": True})
     """True in an abstract pass, which only finds out what a function draws and so needs no counters."""
 
-    def after(self, draws: Draws) -> "Loan":
-        """The loan for the next iteration of a loop."""
+    def after(self, draws: Draws) -> "StreamState":
+        """The state for the next iteration of a loop."""
         counts = dict(draws.counts)
         counters = {site: counter + np.uint32(counts.get(site, 0)) for site, counter in self.counters.items()}
         return dataclasses.replace(self, counters=counters)
@@ -77,13 +77,13 @@ class Stream:
     """
 
     def __init__(self, seed: int | Array, step: int | Array = 0) -> None:
-        self._open(Loan(_root(seed, step), {}, rehearsal=False))
+        self._open(StreamState(_root(seed, step), {}, counting=False))
 
     def next(self, site: str) -> Array:
         """A new key for the site of this name."""
         self._check()
         counter = self._counter(_check_site(site))
-        key = _draw(self._loan.root, bits.address_of(site), counter)
+        key = _draw(self._state.root, bits.address_of(site), counter)
         self._count({site: 1})
         auditing.note_draw(key, site, counter)
         return key
@@ -103,8 +103,8 @@ class Stream:
     def __reduce__(self) -> NoReturn:
         raise StreamError("a copy of a Stream would repeat its keys. To checkpoint it, save (seed, step).")
 
-    def _open(self, loan: Loan) -> None:
-        self._loan, self._drawn = loan, dict[str, int]()
+    def _open(self, state: StreamState) -> None:
+        self._state, self._drawn = state, dict[str, int]()
         self._trace = get_opaque_trace_state()
         self._refusal: str | None = None
 
@@ -115,7 +115,7 @@ class Stream:
             raise StreamError(f"this Stream was used across the boundary of {_RAW_TRANSFORM}")
 
     def _counter(self, site: str) -> Any:
-        return self._loan.counters.get(site, np.uint32(0)) + np.uint32(self._drawn.get(site, 0))
+        return self._state.counters.get(site, np.uint32(0)) + np.uint32(self._drawn.get(site, 0))
 
     def _count(self, counts: Mapping[str, int]) -> None:
         totals = {site: self._drawn.get(site, 0) + count for site, count in counts.items() if count}
@@ -134,28 +134,28 @@ def _refuse_flattening(stream: Stream) -> NoReturn:
 jax.tree_util.register_pytree_node(Stream, _refuse_flattening, lambda *_: Stream(0))  # Never unflattened.
 
 
-class Lender:
-    """What a transform may do with a stream that it holds."""
+class StreamScope:
+    """A transform's access to the stream that it holds: it reads the counters, and advances them."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self.rehearsing = stream._loan.rehearsal
-        self.blank = Loan(stream._loan.root, {}, rehearsal=True)
+        self.counting = stream._state.counting
+        self.counting_state = StreamState(stream._state.root, {}, counting=True)
 
-    def loan(self, draws: Draws) -> Loan:
-        """With the counters of these sites alone, so that no other site can cause a new compilation."""
-        if self.rehearsing:
-            return self.blank
+    def state_for(self, draws: Draws) -> StreamState:
+        """The state with only these sites' counters, so that no other site can cause a new compilation."""
+        if self.counting:
+            return self.counting_state
         counters = {site: self._stream._counter(site) for site, _ in draws.counts}
-        return Loan(self.blank.root, counters, rehearsal=False)
+        return StreamState(self.counting_state.root, counters, counting=False)
 
-    def replay(self, draws: Draws, times: int = 1) -> None:
+    def advance(self, draws: Draws, times: int = 1) -> None:
         """Enters a function's draws in the ledger, whether or not its Python body ran."""
         self._stream._count({site: count * times for site, count in draws.counts})
 
 
 @contextlib.contextmanager
-def lend(stream: Stream) -> Iterator[Lender]:
+def hold(stream: Stream) -> Iterator[StreamScope]:
     """Holds a stream for a transform. Meanwhile it refuses to draw."""
     if not isinstance(stream, Stream):
         raise TypeError(f"expected an rng.Stream, such as rng.Stream(seed, step), got {stream!r}")
@@ -165,16 +165,16 @@ def lend(stream: Stream) -> Iterator[Lender]:
         "function as its first argument, not the outer one."
     )
     try:
-        yield Lender(stream)
+        yield StreamScope(stream)
     finally:
         stream._refusal = None
 
 
 @contextlib.contextmanager
-def borrow(loan: Loan) -> Iterator[Stream]:
+def temporary_stream(state: StreamState) -> Iterator[Stream]:
     """A fresh stream for one trace of a function, so that repeated and discarded traces never add up."""
     stream = Stream.__new__(Stream)
-    stream._open(loan)
+    stream._open(state)
     try:
         yield stream
     finally:

@@ -12,15 +12,15 @@ from jax import Array, lax
 
 from rnnkit.core import validation
 from rnnkit.rng import lifting
-from rnnkit.rng.stream import Draws, Ledger, Loan, Stream, lend
+from rnnkit.rng.stream import Draws, Ledger, Stream, StreamState, hold
 
 T = TypeVar("T")
 
 
 def eval_shape(function: Callable[..., Any], stream: Stream, *args: Any, **kwargs: Any) -> tuple[Any, Ledger]:
     """The shapes of `function(stream, ...)` and the draws that it would make. It consumes none."""
-    with lend(stream) as lender:
-        result, draws = jax.eval_shape(lifting.pure(function), lender.blank, *args, **kwargs)
+    with hold(stream) as scope:
+        result, draws = jax.eval_shape(lifting.pure(function), scope.counting_state, *args, **kwargs)
     return result, Ledger(draws.counts)
 
 
@@ -35,7 +35,7 @@ def remat(function: Callable[..., T] | None = None, **options: Any) -> Callable[
 
     @functools.wraps(function, updated=())
     def call(stream: Stream, /, *args: Any, **kwargs: Any) -> T:
-        return lifting.record_and_replay(stream, lambda loan: checkpointed(loan, *args, **kwargs))
+        return lifting.record_and_replay(stream, lambda state: checkpointed(state, *args, **kwargs))
 
     return call
 
@@ -51,38 +51,38 @@ def scan(
 ) -> tuple[T, Any]:
     """`lax.scan` for `body(stream, carry, x)`. Iterations draw in the order that they run."""
 
-    def drive(loan: Loan) -> tuple[tuple[T, Any], Draws]:
-        (_, carry), (ys, draws) = lax.scan(_scan_body(body), (loan, init), xs, length, reverse, unroll)
+    def run(state: StreamState) -> tuple[tuple[T, Any], Draws]:
+        (_, carry), (ys, draws) = lax.scan(_scan_body(body), (state, init), xs, length, reverse, unroll)
         return (carry, ys), draws
 
-    # Where there is no length to be had, lax.scan says why before this one is used.
+    # If neither argument gives a length, lax.scan raises its own error before the 0 below is used.
     lengths = (
         [operator.index(length)]
         if length is not None
         else [n for x in jax.tree.leaves(xs) for n in np.shape(x)[:1]]
     )
-    return lifting.record_and_replay(stream, drive, times=lengths[0] if lengths else 0)
+    return lifting.record_and_replay(stream, run, times=lengths[0] if lengths else 0)
 
 
 @lifting.once_per_function
-def _scan_body(body: Callable[..., Any], state: tuple[Loan, Any], x: Any) -> Any:
-    loan, carry = state
-    result, draws = lifting.run_pure(body, loan, carry, x)
+def _scan_body(body: Callable[..., Any], loop_state: tuple[StreamState, Any], x: Any) -> Any:
+    state, carry = loop_state
+    result, draws = lifting.run_pure(body, state, carry, x)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"the body of rng.scan must return a pair (carry, y), got {result!r}")
-    return (loan.after(draws), result[0]), (result[1], draws)
+    return (state.after(draws), result[0]), (result[1], draws)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Promise:
-    """A loan with the draws that the function must make, where its results have no room to report them."""
+class _CheckedState:
+    """A stream's state and the draws expected of each branch, whose results cannot report their own."""
 
-    loan: Loan
+    state: StreamState
     draws: tuple[Draws, ...]
 
-    def keep(self, index: int, function: Callable[..., T], *args: Any) -> T:
-        result, made = lifting.run_pure(function, self.loan, *args)
+    def run(self, index: int, function: Callable[..., T], *args: Any) -> T:
+        result, made = lifting.run_pure(function, self.state, *args)
         lifting.check_same(self.draws[index], made)
         return result
 
@@ -99,21 +99,20 @@ def cond(
     Both branches start from the same counters. Each site then advances by the larger of their two counts,
     so later keys do not depend on which branch ran.
     """
-    with lend(stream) as lender:
+    with hold(stream) as scope:
         each = tuple(
-            lifting.rehearse(lifting.pure(branch), lender, *operands)[1] for branch in (if_true, if_false)
+            lifting.count_draws(lifting.pure(branch), scope, *operands)[1] for branch in (if_true, if_false)
         )
-        most = Draws.of(
-            dict(sorted(each[0].counts + each[1].counts))
-        )  # The larger count sorts last, and stays.
-        promise = _Promise(lender.loan(most), each)
-        result = lax.cond(predicate, _true_branch(if_true), _false_branch(if_false), promise, *operands)
-        lender.replay(most)
+        # A site's larger count sorts last, so the dict keeps it.
+        most = Draws.of(dict(sorted(each[0].counts + each[1].counts)))
+        checked = _CheckedState(scope.state_for(most), each)
+        result = lax.cond(predicate, _true_branch(if_true), _false_branch(if_false), checked, *operands)
+        scope.advance(most)
     return result
 
 
-_true_branch = lifting.once_per_function(lambda branch, promise, *args: promise.keep(0, branch, *args))
-_false_branch = lifting.once_per_function(lambda branch, promise, *args: promise.keep(1, branch, *args))
+_true_branch = lifting.once_per_function(lambda branch, checked, *args: checked.run(0, branch, *args))
+_false_branch = lifting.once_per_function(lambda branch, checked, *args: checked.run(1, branch, *args))
 
 
 def while_loop(
@@ -130,22 +129,24 @@ def while_loop(
     """
     validation.check_count("max_steps", max_steps)
     steps = validation.word("max_steps", max_steps)
-    with lend(stream) as lender:
-        _, draws = lifting.rehearse(lifting.pure(body), lender, init)
-        start = steps, _Promise(lender.loan(draws), (draws,)), init
+    with hold(stream) as scope:
+        _, draws = lifting.count_draws(lifting.pure(body), scope, init)
+        start = steps, _CheckedState(scope.state_for(draws), (draws,)), init
         *_, result = lax.while_loop(_while_condition(condition), _while_body(body), start)
-        lender.replay(draws, max_steps)
+        scope.advance(draws, max_steps)
     return result
 
 
 @lifting.once_per_function
-def _while_condition(condition: Callable[[Any], Array], state: tuple[Array, _Promise, Any]) -> Array:
-    steps_left, _, value = state
+def _while_condition(
+    condition: Callable[[Any], Array], loop_state: tuple[Array, _CheckedState, Any]
+) -> Array:
+    steps_left, _, value = loop_state
     return (steps_left > 0) & condition(value)
 
 
 @lifting.once_per_function
-def _while_body(body: Callable[..., Any], state: tuple[Array, _Promise, Any]) -> Any:
-    steps_left, promise, value = state
-    value = promise.keep(0, body, value)
-    return steps_left - 1, _Promise(promise.loan.after(*promise.draws), promise.draws), value
+def _while_body(body: Callable[..., Any], loop_state: tuple[Array, _CheckedState, Any]) -> Any:
+    steps_left, checked, value = loop_state
+    value = checked.run(0, body, value)
+    return steps_left - 1, _CheckedState(checked.state.after(*checked.draws), checked.draws), value

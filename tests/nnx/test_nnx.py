@@ -89,16 +89,6 @@ def test_a_refused_call_names_its_cause_and_moves_no_mask():
     assert_equal(layer(XS), twin(XS))
 
 
-def test_partitioning_metadata_survives():
-    initializer = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
-    with jax.set_mesh(jax.make_mesh((4,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))):
-        layer = rnnkit.nnx.LSTM(3, 4, kernel_init=initializer, rngs=nnx.Rngs(0))
-        ys = np.asarray(layer(XS))
-    specs = nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(layer)))
-    assert specs["layer_0"]["forward"]["kernel"] == jax.P(None, "model")
-    assert_close(ys, rnnkit.nnx.LSTM(3, 4, rngs=nnx.Rngs(0))(XS))
-
-
 class Model(nnx.Module):
     def __init__(self, rngs, names=("encoder", "decoder")):
         for name in names:

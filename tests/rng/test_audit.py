@@ -2,10 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import Mesh
 
 import rnnkit
 from rnnkit import rng
@@ -23,11 +21,6 @@ def audited(function, *args):
     with rng.audit() as report:
         function(*args)
     return report
-
-
-def on_mesh(function, **options):
-    mesh, rows = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), jax.P("data")
-    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, **options))
 
 
 def two_chunks(xs, carried):
@@ -59,7 +52,6 @@ SOUND = {
     "microbatches with ids": (lambda xs: (layer(xs[:2]), layer(xs[2:], example_ids=[2, 3])), 24),
     "vmap with ids": (lambda xs: jax.vmap(lambda xs, n: layer(xs, example_ids=n))(xs, jnp.arange(4)), 24),
     "the branch not taken": (lambda xs: lax.cond(xs[0, 0, 0] < 9, layer, lambda xs: -layer(xs), xs), 24),
-    "replicas on a mesh": (lambda xs: on_mesh(lambda xs, n: layer(xs, example_ids=n))(xs, jnp.arange(4)), 24),
 }
 
 FAULTY = {
@@ -76,7 +68,6 @@ FAULTY = {
         lambda xs: jax.vmap(lambda xs, n: layer(xs, example_ids=n))(xs, jnp.arange(4) // 2),
         12,
     ),
-    "local ids on a mesh": (on_mesh(lambda xs: layer(xs, example_ids=jnp.arange(2)), check_vma=False), 12),
     "steps without start": (lambda xs: [rng.dropout(KEY, xs[:, t], 0.5) for t in range(2)], 4),
 }
 

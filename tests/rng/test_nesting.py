@@ -12,14 +12,21 @@ from rnnkit import rng
 from tests.support import oracle
 
 SEED, SLOTS = 11, 96
-KINDS = "scan", "jit", "remat", "cond"
-NESTINGS = [kinds for depth in (1, 2, 3) for kinds in itertools.product(KINDS, repeat=depth)]
-WITH_WHILE = [
-    ("while",),
-    ("while", "while"),
-    ("scan", "while", "cond"),
-    ("while", "remat", "scan"),
-    ("cond", "jit", "while"),
+# Each transform runs directly inside each, and outermost. Those with a while loop have no gradient.
+NESTINGS = [
+    "scan scan jit",
+    "jit scan remat",
+    "remat scan cond",
+    "cond jit jit",
+    "jit remat jit",
+    "jit cond remat",
+    "remat remat cond",
+    "cond cond scan",
+    "while while scan",
+    "scan while cond",
+    "jit while remat",
+    "cond while jit",
+    "remat while",
 ]
 
 
@@ -129,9 +136,9 @@ def logged(state):
     return np.asarray(state["keys"])[: int(state["count"])].tolist()
 
 
-@pytest.mark.parametrize("kinds", NESTINGS + WITH_WHILE, ids="-".join)
+@pytest.mark.parametrize("kinds", NESTINGS)
 def test_keys_equal_the_python_loop(kinds, caplog):
-    program = generate(kinds, np.random.default_rng((NESTINGS + WITH_WHILE).index(kinds)))
+    program = generate(kinds.split(), np.random.default_rng(NESTINGS.index(kinds)))
     run, everything = build(program), []
 
     def check(step, flags):

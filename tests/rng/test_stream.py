@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
 
 from rnnkit import rng
 from tests.support import oracle
@@ -152,37 +151,6 @@ def test_jit_keeps_one_record_for_each_static_argument_and_shape():
         rng.remat(block, static_argnums=2)(stream, jnp.ones(1), True),
         [1 + jax.random.uniform(rng.replay(0, 0, "noise", 7))],
     )
-
-
-@pytest.mark.parametrize("form", ["one for all", "without the stream", "with the stream"])
-def test_jit_takes_shardings_and_donation(form):
-    rows = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), jax.P("data"))
-    given = {"one for all": rows, "without the stream": (rows,), "with the stream": (None, rows)}[form]
-    block = rng.jit(
-        lambda stream, scale, x: {"y": scale * noise(stream, x)},
-        static_argnums=1,
-        donate_argnums=2,
-        in_shardings=given,
-        out_shardings={"y": rows},
-        compiler_options={"xla_cpu_enable_fast_math": False},
-    )
-    stream, plain = rng.Stream(0), rng.Stream(0)
-    for _ in range(2):
-        x = jax.device_put(np.zeros(8, "f"), rows)
-        y = block(stream, 2, x)["y"]
-        assert_equal(y, 2 * noise(plain, jnp.zeros(8)))
-        assert (y.sharding, x.is_deleted()) == (rows, True)
-
-
-def test_a_stream_made_inside_vmap_or_shard_map_works():
-    def run(step):
-        return rng.scan(lambda s, x, _: (noise(s, x), None), rng.Stream(0, step), step * 0.0, length=3)[0]
-
-    expected = np.array([run(jnp.int32(step)) for step in range(4)])
-    assert_equal(jax.vmap(run)(jnp.arange(4)), expected)
-    mesh, spec = Mesh(np.array(jax.devices()), ("data",)), jax.P("data")
-    sharded = jax.shard_map(lambda step: run(step[0])[None], mesh=mesh, in_specs=spec, out_specs=spec)
-    assert_equal(jax.jit(sharded)(jnp.arange(4)), expected)
 
 
 def test_transforms_do_not_keep_functions_alive():

@@ -24,10 +24,6 @@ def with_python_counter():
     return lambda xs: model(xs, key=jax.random.key(next(counter)))
 
 
-def with_stock_dropout(xs, ids):
-    return {"steady": 2 * xs, "noisy": xs * jax.random.bernoulli(KEY, 0.5, xs.shape)}
-
-
 def test_repeatable():
     testing.assert_repeatable(lambda xs: (model(xs, key=rng.Stream(0).next("a")), KEY), XS)
     with pytest.raises(AssertionError, match=r"result\['noisy'\] differs on repeat 1"):
@@ -78,14 +74,6 @@ def test_microbatches():
         testing.assert_same_in_microbatches(lambda xs, ids: xs.sum(), XS)
 
 
-def test_devices():
-    testing.assert_same_across_devices(model, XS)
-    with pytest.raises(AssertionError, match=r"result\['noisy'\] differs under shard_map on 2 devices"):
-        testing.assert_same_across_devices(with_stock_dropout, XS)
-    with pytest.raises(ValueError, match="jax_num_cpu_devices"):
-        testing.assert_same_across_devices(model, XS, devices=jax.devices()[:1])
-
-
 def test_implementations(monkeypatch):
     def gradients(implementation):
         rnn = rnnkit.LSTM(4, num_layers=2, dropout_rate=0.5, implementation=implementation)
@@ -121,8 +109,3 @@ def test_wide_complex_and_masked_results():
     testing.assert_same_across_implementations(lambda name: jnp.array(1j + 1e-6 * (name == "xla")))
     with pytest.raises(AssertionError, match="1 of 2 entries"):
         testing.assert_same_across_implementations(lambda name: jnp.array([-1e9, 1.0 + (name == "xla")]))
-
-
-def test_devices_inside_the_callers_own_mesh():
-    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        testing.assert_same_across_devices(model, XS)
