@@ -13,6 +13,7 @@ import pytest
 import rnnkit
 from rnnkit import testing
 from rnnkit.backends import Refusal, machine, pallas
+from rnnkit.backends.autodiff import graph
 from rnnkit.backends.machine import Machine
 from rnnkit.backends.pallas import elementwise, scaling, tiling
 from tests.support.helpers import KEY, LAYERS, normal, random_params, score
@@ -174,13 +175,13 @@ def test_rows_widen_only_when_the_gpu_is_full_and_the_weights_leave_room():
 def test_scaling_into_float16_keeps_the_bits_that_it_promises():
     largest = (2.0 ** np.arange(-110, 128) * np.resize([1, 1.37, 1.9999999], 238)).astype(np.float32)[:, None]
     members = (largest * 2.0 ** -np.linspace(0, 45, 200)).astype(np.float32)
-    scale, unit = (np.asarray(factor, np.float64) for factor in scaling.factors(jnp.asarray(largest)))
-    error = np.abs((members * scale).astype(np.float16) * unit - members)
+    scale, inverse = (np.asarray(factor, np.float64) for factor in scaling.factors(jnp.asarray(largest)))
+    error = np.abs((members * scale).astype(np.float16) * inverse - members)
     assert (
         error <= np.maximum(2.0**-11 * members.astype(np.float64), 2.0**-39 * largest.astype(np.float64))
     ).all()
-    scale, unit = scaling.factors(jnp.array([0, 1e-44, np.inf, np.nan]))
-    assert (scale * unit == 1).all()
+    scale, inverse = scaling.factors(jnp.array([0, 1e-44, np.inf, np.nan]))
+    assert (scale * inverse == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -189,6 +190,7 @@ def test_scaling_into_float16_keeps_the_bits_that_it_promises():
 def test_the_activations_are_accurate_near_zero_and_in_the_tails(function, oracle):
     magnitudes = np.r_[np.geomspace(1e-20, 30, 5000), 1e30, np.inf].astype(np.float32)
     xs = np.stack([magnitudes, -magnitudes])
-    ours = elementwise.on_tiles(function, jnp.asarray(xs), shape=xs.shape, approximate=False)
+    (argument,), result, _ = graph.trace(function, [np.ones(1, np.float32)], inlined=["jit"])
+    ours = elementwise.walker(xs.shape, approximate_tanh=False).give(argument, jnp.asarray(xs))(result)
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(ours, oracle(xs.astype(np.float64)), rtol=1e-5)

@@ -38,21 +38,23 @@ class Cluster:
     """The state of all blocks. Methods run on the host, under the lock."""
 
     def __init__(self):
-        self.changed, self.slots, self.meetings = threading.Condition(), {}, collections.Counter()
+        self.changed, self.slots, self.barriers_passed = threading.Condition(), {}, collections.Counter()
 
     def until(self, condition):
         assert self.changed.wait_for(condition, PATIENCE), "deadlock"
 
-    def open(self, block):
+    def init_barriers(self, block):
         assert block not in self.slots, "a block left without waiting for its peers"
-        self.slots[block], self.meetings[block] = collections.defaultdict(Slot), 0
+        self.slots[block], self.barriers_passed[block] = collections.defaultdict(Slot), 0
 
-    def meet(self, block, blocks):
-        self.meetings[block] += 1
-        count = self.meetings[block]
+    def cluster_barrier(self, block, blocks):
+        self.barriers_passed[block] += 1
+        count = self.barriers_passed[block]
         self.changed.notify_all()
         if count == 1:
-            self.until(lambda: len(self.slots) == blocks and all(self.meetings[b] for b in range(blocks)))
+            self.until(
+                lambda: len(self.slots) == blocks and all(self.barriers_passed[b] for b in range(blocks))
+            )
         else:
             left = self.slots.pop(block)
             assert not any(slot.arrived or slot.bytes_due for slot in left.values()), "left with bytes due"
@@ -104,11 +106,11 @@ class StandIn:
         self.barriers[0, 0] = cell
         return values
 
-    def open(self):
-        self.call(self.cluster.open)
+    def init_barriers(self):
+        self.call(self.cluster.init_barriers)
 
-    def meet(self):
-        self.call(self.cluster.meet, jnp.int32(lax.axis_size("block")))
+    def cluster_barrier(self):
+        self.call(self.cluster.cluster_barrier, jnp.int32(lax.axis_size("block")))
 
     def expect(self, slot, size):
         self.call(self.cluster.expect, slot, jnp.int32(size))

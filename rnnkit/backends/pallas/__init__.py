@@ -19,12 +19,12 @@ from rnnkit.cells import State
 __all__ = ["Tuning", "refusal", "run", "tuned"]
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Array]:
+def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> tuple[State, Array]:
     """The final state, and `h` after every step."""
     from rnnkit.backends.pallas.passes import Passes  # Pallas is slow to import, and differs in an older JAX.
 
     if 0 in operands.xs.shape[:-1]:
-        return reference.run(recurrence, operands, schedule)
+        return reference.run(recurrence, operands, masks)
     batch = math.prod(operands.state["h"].shape[:-1])
     tiles = tiling.choose(recurrence.cell.gates, recurrence.cell.features, batch)
     if batch > (most := tiling.LONGEST_GRID * tiles.rows):
@@ -32,11 +32,11 @@ def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tupl
             "pallas", f"one launch holds at most {most} rows of this width, and the batch has {batch}"
         )
 
-    def run_kernels(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Array]:
+    def run_kernels(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> tuple[State, Array]:
         passes, plain = Passes(recurrence, tiles), functools.partial(reference.run, recurrence)
         function = with_backward_pass(
             forward=passes.forward, backward=passes.backward, plain=plain, opaque=True
         )
-        return function(operands, schedule)
+        return function(operands, masks)
 
-    return padding.run_padded(run_kernels, tiles, recurrence, operands, schedule)
+    return padding.run_padded(run_kernels, tiles, recurrence, operands, masks)

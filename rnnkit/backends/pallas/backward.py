@@ -1,150 +1,172 @@
-"""The backward kernel. Each block multiplies its own gates' cotangents into a term of every unit's sum.
+"""The backward kernel. Each block multiplies its own gates' cotangents into a partial sum for every unit.
 
-Sending those terms moves fewer bytes than sharing every gate's cotangents would, lets a term travel while
-the next is computed, and leaves each block free to choose its own scale.
+Sending those sums moves fewer bytes than sharing every gate's cotangents would, lets one travel while the
+next is computed, and leaves each block free to choose its own scale.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import PyTree
 
-from rnnkit.backends.pallas import elementwise, remote, scaling
-from rnnkit.backends.pallas.block import SWIZZLED, Block, Job, Matrix, launch, read, settle
+from rnnkit.backends.autodiff import graph
+from rnnkit.backends.pallas import remote, scaling
+from rnnkit.backends.pallas.block import (
+    SWIZZLED,
+    Block,
+    Buffer,
+    Constants,
+    KernelSpec,
+    Ref,
+    ResidentWeights,
+    launch,
+    read,
+    to_wgmma_layout,
+)
 from rnnkit.backends.pallas.exchange import Exchange
-from rnnkit.backends.pallas.step import Constants, Needs
 from rnnkit.backends.pallas.tiling import SLOTS, UNITS
+from rnnkit.cells import Gates, State
+
+Loaded = tuple[list[Array], Array | None, Array]
+"""A step's residuals, packed masks and output cotangent, which are loaded during the step before it."""
+Carry = tuple[State, Constants, Loaded]
 
 
 class Inputs(NamedTuple):
-    tape: Any
-    d_hs: Any
-    d_state: Any
+    residuals: Buffer
+    d_hs: Buffer
+    d_state: dict[str, Buffer]
     constants: Constants
-    schedule: Any
-    weight_unit: Any
-    """With scaled weights: `[1]`, what 1 stands for in them."""
+    masks: Buffer | None
+    inverse_weight_scale: Buffer | None
+    """It has the shape `[1]`, and is None unless the weights are scaled."""
 
 
 class Outputs(NamedTuple):
-    d_state: Any
+    d_state: dict[str, Buffer]
     d_constants: Constants
-    """Summed over time, for each row."""
-    d_projected: Any
-    d_products: Any
+    """For each row, the sum over time."""
+    d_projected: Buffer
+    d_products: Buffer | None
     """None where it would equal `d_projected`."""
 
 
-def backward(job: Job, needs: Needs, matrix: Array, inputs: Inputs) -> Outputs:
-    tiling = job.tiling
-    d_gates = job.sequence(tiling.gates, job.step.recurrence.matmul.for_cotangents().operand)
+def backward(spec: KernelSpec, matrix: Array, inputs: Inputs) -> Outputs:
+    tiling, program = spec.tiling, spec.program
+    d_gates = spec.sequence(tiling.gates, spec.recurrence.matmul.for_cotangents().operand)
     d_state, d_constants = jax.tree.map(
-        lambda array: job.per_row(array.shape[-1] // tiling.features), (inputs.d_state, inputs.constants)
+        lambda array: spec.per_row(array.shape[-1] // tiling.features), (inputs.d_state, inputs.constants)
     )
-    outputs = Outputs(d_state, d_constants, d_gates, d_gates if needs.separate_products else None)
+    same = program.dots[0].d_products == program.d_arguments.inputs
     scratch = [
-        plgpu.SMEM((tiling.gates, tiling.rows, UNITS), job.operand, transforms=SWIZZLED),
+        plgpu.SMEM((tiling.gates, tiling.rows, UNITS), spec.operand, transforms=SWIZZLED),
         plgpu.Barrier(),
         plgpu.SMEM((SLOTS, max(1, tiling.blocks - 1), UNITS, tiling.rows), np.float32),
         remote.BARRIERS,
     ]
-    return launch(job, functools.partial(_kernel, needs), matrix, inputs, outputs, scratch)
+    outputs = Outputs(d_state, d_constants, d_gates, None if same else d_gates)
+    return launch(spec, _kernel, matrix, inputs, outputs, scratch)
 
 
 def _kernel(
-    needs: Needs,
     block: Block,
-    matrix: Matrix,
+    weights: ResidentWeights,
     inputs: Inputs,
     outputs: Outputs,
-    operands: Any,
-    operands_read: Any,
-    inbox: Any,
-    barriers: Any,
+    operands: Ref,
+    operands_read: Ref,
+    received: Ref,
+    barriers: Ref,
 ) -> None:
-    job, gates = block.job, range(block.tiling.gates)
-    exchange, constants = Exchange(block, inbox, barriers), block.load_constants(inputs.constants)
-    weight_unit = None if inputs.weight_unit is None else inputs.weight_unit[0]
-    scaled = job.operand == np.float16
+    spec, gates = block.spec, range(block.tiling.gates)
+    program, (dot,) = spec.program, spec.program.dots
+    exchange, constants = Exchange(block, received, barriers), block.load_constants(inputs.constants)
+    weight_factors = [] if inputs.inverse_weight_scale is None else [inputs.inverse_weight_scale[0]]
+    scaled = spec.operand == np.float16
 
-    def fetch(step: Array) -> Any:
-        time, entries = block.time(step), range(inputs.tape.shape[3])
-        tape = [read(block.tape_entry(inputs.tape, time, entry)) for entry in entries]
-        return tape, block.fetch_schedule(inputs.schedule, time), block.fetch(inputs.d_hs, time)
+    def load(step: Array) -> Loaded:
+        time, indices = block.time(step), range(len(spec.residuals))
+        residuals = [read(block.residual(inputs.residuals, time, index)) for index in indices]
+        return residuals, block.load_masks(inputs.masks, time), block.load(inputs.d_hs, time)
 
-    def publish(d_products: Any) -> Any:
-        """Writes the operands, and returns the function that undoes their scaling in a product."""
-        units = [] if weight_unit is None else [weight_unit]
+    def store_operands(d_products: Gates) -> Callable[[Array], Array]:
+        """Writes the matmul's operands, and returns the function that undoes their scaling in a product."""
+        factors = weight_factors
         if scaled:
             # Cotangents may grow or shrink without bound, so each row gets a new scale at every step.
             largest = functools.reduce(lax.max, map(lax.abs, d_products)).max(0)
-            scale, unit = scaling.factors(block.spread(largest, 1))
-            d_products, units = [d_product * scale for d_product in d_products], [*units, unit]
+            scale, inverse_scale = scaling.factors(block.broadcast(largest, 1))
+            d_products, factors = tuple(tile * scale for tile in d_products), [*factors, inverse_scale]
         for gate in gates:
             block.store_operand(d_products[gate], operands.at[gate])
         plgpu.commit_smem()
-        return lambda product: functools.reduce(jnp.multiply, units, product)
+        return lambda product: functools.reduce(jnp.multiply, factors, product)
 
-    def multiply(step: Array, unscale: Callable[[Array], Array], meanwhile: Callable[[], Any]) -> Any:
-        """Sends each peer its term. Returns the block's own, and what `meanwhile` returned."""
+    def multiply(
+        step: Array, unscale: Callable[[Array], Array], meanwhile: Callable[[], PyTree[Array]]
+    ) -> tuple[Array, PyTree[Array]]:
+        """Sends each peer its partial sum. Returns the block's own, and what `meanwhile` returned."""
 
-        def form_term(distance: int, previous: Any, total: Any) -> Any:
+        def partial_sum(distance: int, previous: Ref | None, total: Ref) -> tuple[Array, PyTree[Array]]:
             for gate in gates:
-                matrix.multiply(total, distance % block.tiling.blocks, gate, operands.at[gate])
-                if gate == 0 and previous is not None:  # The tensor cores have work while that term is sent.
-                    term = plgpu.wgmma_accumulator_load(previous, wait_n=1)
-                    exchange.contribute(step, distance - 1, unscale(term))
+                weights.multiply(total, distance % block.tiling.blocks, gate, operands.at[gate])
+                if gate == 0 and previous is not None:  # The tensor cores have work while that sum is sent.
+                    finished = plgpu.wgmma_accumulator_load(previous, wait_n=1)
+                    exchange.send_partial_sum(step, distance - 1, unscale(finished))
             other = meanwhile() if previous is None else None
-            if distance == block.tiling.blocks:  # The block's own term comes last, while the others travel.
+            if distance == block.tiling.blocks:  # The block's own sum comes last, while the others travel.
                 return unscale(total[...]), other
-            return block.accumulate(1, functools.partial(form_term, distance + 1, total))[0], other
+            return block.accumulate(1, functools.partial(partial_sum, distance + 1, total))[0], other
 
-        return block.accumulate(1, functools.partial(form_term, 1, None))
+        return block.accumulate(1, functools.partial(partial_sum, 1, None))
 
-    def run_step(step: Array, carry: Any) -> Any:
-        d_state, d_constants, tape, now, d_h = carry
-        record, flags, time = needs.restore(tape), block.flags(now), block.time(step)
-        d_state = d_state | {"h": d_state["h"] + d_h}
-        d_record, more = block.compute(job.step.pull_advance, record, constants, flags, d_state)
-        unscale = publish(d_record.products)
+    def run_step(step: Array, carry: Carry) -> Carry:
+        (d_state, d_constants, (residuals, masks, d_h)), time = carry, block.time(step)
+        walker = block.walker(constants, masks).give(spec.residuals, residuals)
+        walker.give(program.d_updated, d_state | {"h": d_state["h"] + d_h})
+        # All that does not wait for the matmul is computed now, which frees the residuals' registers.
+        for node in graph.dependencies(jax.tree.leaves(program.d_arguments), spec.residuals)[0]:
+            if dot.d_rows not in graph.dependencies(node.operands, spec.residuals)[1]:
+                walker.run(node)
+        d_inputs, d_products = to_wgmma_layout(walker((program.d_arguments.inputs, dot.d_products)))
+        unscale, d_step = store_operands(d_products), Constants.of(program.d_arguments)
 
-        def move_data() -> Any:
+        def move_data() -> tuple[PyTree[Array], Loaded]:
             exchange.expect(step)
             for gate in gates:
-                block.store(d_record.inputs[gate], outputs.d_projected, time, gate)
-                if needs.separate_products:
-                    block.store(d_record.products[gate], outputs.d_products, time, gate)
-            return _add(d_constants, more), fetch(step + 1)
+                block.store(d_inputs[gate], outputs.d_projected, time, gate)
+                if outputs.d_products is not None:
+                    block.store(d_products[gate], outputs.d_products, time, gate)
+            return add(d_constants[:2], d_step[:2]), load(step + 1)
 
-        own_term, (d_constants, (tape, now, d_h)) = multiply(step, unscale, move_data)
-        d_h = settle(d_h)
+        def add(totals: PyTree[Array], terms: PyTree[graph.Value]) -> PyTree[Array]:
+            return jax.tree.map(jnp.add, totals, to_wgmma_layout(walker(terms)))
+
+        own_sum, ((d_bias, d_vectors), (residuals, masks, d_h)) = multiply(step, unscale, move_data)
+        d_h = to_wgmma_layout(d_h)
         # Every warp reads all operands, and the next step overwrites them. A scale needs all warps anyway.
         if not scaled:
             plgpu.barrier_arrive(operands_read)
             plgpu.barrier_wait(operands_read)
         exchange.wait(step)
-        any_state = dict.fromkeys(d_state, elementwise.NUMBER)  # `rows` is linear in it.
-        through_rows = block.compute(
-            job.step.pull_rows, any_state, constants, flags, exchange.total(step, own_term)
-        )
-        return *_add((d_record.state, d_constants), through_rows), tape, now, d_h
+        walker.give(dot.d_rows, exchange.reduce(step, own_sum))
+        d_constants = Constants(d_bias, d_vectors, add(d_constants.reset_to, d_step.reset_to))
+        return to_wgmma_layout(walker(program.d_arguments.state)), d_constants, (residuals, masks, d_h)
 
-    first, end = jnp.int32(0), jnp.int32(job.steps)
-    zeros = settle(jax.tree.map(jnp.zeros_like, constants))
-    tape, now, d_h = fetch(first)
-    carry = settle(jax.tree.map(block.fetch, inputs.d_state)), zeros, tape, now, settle(d_h)
-    d_state, d_constants, *_ = lax.fori_loop(first, end, run_step, carry)
-    (d_bias, *d_others), (bias_ref, *other_refs) = d_constants, outputs.d_constants
+    first, end = jnp.int32(0), jnp.int32(spec.steps)
+    zeros = to_wgmma_layout(jax.tree.map(jnp.zeros_like, constants))
+    residuals, masks, d_h = load(first)
+    d_state = to_wgmma_layout(jax.tree.map(block.load, inputs.d_state))
+    carry = d_state, zeros, (residuals, masks, to_wgmma_layout(d_h))
+    d_state, (d_bias, *d_others), _ = lax.fori_loop(first, end, run_step, carry)
+    bias_ref, *other_refs = outputs.d_constants
     jax.tree.map(block.store, (d_state, d_others), (outputs.d_state, other_refs))
     for gate, tile in enumerate(d_bias or ()):
         block.store(tile, bias_ref, part=gate)
     exchange.close()
-
-
-def _add(totals: Any, more: Any) -> Any:
-    return jax.tree.map(jnp.add, totals, more)

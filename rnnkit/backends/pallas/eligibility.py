@@ -34,5 +34,6 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
     if jax.__version_info__ < OLDEST_JAX:
         return f"it needs JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is JAX {jax.__version__}"
     if machine.compute_capability not in (None, HOPPER):
-        return f"it needs Hopper's compute capability {HOPPER}, and this GPU has {machine.compute_capability}"
+        found = machine.compute_capability or "one that could not be read"
+        return f"it needs Hopper's compute capability {HOPPER}, and this GPU has {found}"
     return None

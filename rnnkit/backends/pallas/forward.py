@@ -1,6 +1,6 @@
 """The forward kernel. Each block multiplies all of `h` into its own gates, and shares its part of `h`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,109 +9,118 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from rnnkit.backends.pallas import remote, scaling
-from rnnkit.backends.pallas.block import SWIZZLED, Block, Job, Matrix, launch, settle, write
+from rnnkit.backends.pallas.block import (
+    SWIZZLED,
+    Block,
+    Buffer,
+    Constants,
+    KernelSpec,
+    Ref,
+    ResidentWeights,
+    launch,
+    to_wgmma_layout,
+    write,
+)
 from rnnkit.backends.pallas.exchange import Exchange, slot_of
-from rnnkit.backends.pallas.step import Constants, Needs, Record
 from rnnkit.backends.pallas.tiling import SLOTS, UNITS
+from rnnkit.cells import Gates, State
+
+Loaded = tuple[Array | None, Gates]
+"""A step's packed masks and projected inputs, which are loaded during the step before it."""
 
 
 class Inputs(NamedTuple):
-    projected: Any
+    projected: Buffer
     """The layer's inputs times its kernel."""
-    state: Any
+    state: dict[str, Buffer]
     constants: Constants
-    schedule: Any
-    weight_unit: Any
-    """With scaled weights: `[1]`, what 1 stands for in them."""
-    largest_h: Any
-    """With scaled weights: for each row, a bound on `h` at every step."""
+    masks: Buffer | None
+    inverse_weight_scale: Buffer | None
+    """It has the shape `[1]`. This and the next field are None unless the weights are scaled."""
+    largest_h: Buffer | None
+    """For each row, a bound on `h` at every step."""
 
 
 class Outputs(NamedTuple):
-    state: Any
-    hs: Any
-    tape: Any = None
-    multiplied: Any = None
-    """What each step multiplied by the recurrent kernel: the other factor of that kernel's gradient."""
+    state: dict[str, Buffer]
+    hs: Buffer
+    residuals: Buffer = None
+    """The tiles of `KernelSpec.residuals`. This and the next field are None if no backward pass follows."""
+    matmul_rows: Buffer = None
+    """What each step multiplied by the recurrent kernel. That kernel's gradient needs it."""
 
 
-def forward(job: Job, needs: Needs | None, matrix: Array, inputs: Inputs) -> Outputs:
-    """`needs` is None when no backward pass will follow."""
-    tiling = job.tiling
-    outputs = Outputs(dict.fromkeys(inputs.state, job.per_row()), job.sequence(1, np.float32))
-    if needs:
-        entries = len(needs.keep(needs.taped))
-        shape = job.batch // tiling.rows, tiling.blocks, job.steps, entries, UNITS, tiling.rows
+def forward(spec: KernelSpec, matrix: Array, inputs: Inputs) -> Outputs:
+    tiling = spec.tiling
+    outputs = Outputs(dict.fromkeys(inputs.state, spec.per_row()), spec.sequence(1, np.float32))
+    if spec.residuals:
+        shape = spec.batch // tiling.rows, tiling.blocks, spec.steps, len(spec.residuals), UNITS, tiling.rows
         outputs = outputs._replace(
-            tape=jax.ShapeDtypeStruct(shape, np.float32),
-            multiplied=job.sequence(1, job.step.recurrence.matmul.operand),
+            residuals=jax.ShapeDtypeStruct(shape, np.float32),
+            matmul_rows=spec.sequence(1, spec.recurrence.matmul.operand),
         )
-    buffer = plgpu.SMEM((SLOTS, tiling.blocks, tiling.rows, UNITS), job.operand, transforms=SWIZZLED)
-    return launch(
-        job, lambda *refs: _kernel(needs, *refs), matrix, inputs, outputs, [buffer, remote.BARRIERS]
-    )
+    buffer = plgpu.SMEM((SLOTS, tiling.blocks, tiling.rows, UNITS), spec.operand, transforms=SWIZZLED)
+    return launch(spec, _kernel, matrix, inputs, outputs, [buffer, remote.BARRIERS])
 
 
 def _kernel(
-    needs: Needs | None,
-    block: Block,
-    matrix: Matrix,
-    inputs: Inputs,
-    outputs: Outputs,
-    buffer: Any,
-    barriers: Any,
+    block: Block, weights: ResidentWeights, inputs: Inputs, outputs: Outputs, buffer: Ref, barriers: Ref
 ) -> None:
-    job, gates = block.job, range(block.tiling.gates)
+    spec, gates = block.spec, range(block.tiling.gates)
+    program, (dot,) = spec.program, spec.program.dots
     exchange, constants = Exchange(block, buffer, barriers), block.load_constants(inputs.constants)
-    if scaled := inputs.weight_unit is not None:
-        scale, unit = scaling.factors(block.spread(block.fetch_rows(inputs.largest_h), 1))
-        weight_unit = inputs.weight_unit[0]
+    scaled = inputs.inverse_weight_scale is not None
+    if inputs.inverse_weight_scale is not None:
+        scale, inverse_scale = scaling.factors(block.broadcast(block.load_rows(inputs.largest_h), 1))
+        inverse_weight_scale = inputs.inverse_weight_scale[0]
 
-    def fetch(step: Array) -> Any:
+    def load(step: Array) -> Loaded:
         time = block.time(step)
-        projected = tuple(block.fetch(inputs.projected, time, gate) for gate in gates)
-        return block.fetch_schedule(inputs.schedule, time), projected
+        projected = tuple(block.load(inputs.projected, time, gate) for gate in gates)
+        return block.load_masks(inputs.masks, time), projected
 
-    def publish(step: Array, state: Any, now: Any) -> None:
-        rows = block.compute(job.step.rows, state, constants, block.flags(now))
+    def send_rows(step: Array, state: State, masks: Array | None) -> None:
+        """Gives every block of the cluster this block's part of what the step multiplies."""
+        rows = to_wgmma_layout(block.walker(constants, masks).give(program.arguments.state, state)(dot.rows))
         block.store_operand(rows * scale if scaled else rows, buffer.at[slot_of(step), 0])
         plgpu.commit_smem()
-        exchange.share(step)
+        exchange.all_gather(step)
         exchange.expect(step)
 
-    def run_step(step: Array, carry: Any) -> Any:
-        (state, now, fetched), time = carry, block.time(step)
+    def run_step(step: Array, carry: tuple[State, Loaded]) -> tuple[State, Loaded]:
+        (state, (masks, loaded)), time = carry, block.time(step)
         # These loads, and the stores that end the step before, are issued while the peers' tiles travel.
-        following, fetched_next = fetch(step + 1)
+        next_masks, next_loaded = load(step + 1)
 
-        def multiply(*totals: Any) -> Any:
+        def multiply(*totals: Ref) -> tuple[Gates, Gates]:
             for distance in range(block.tiling.blocks):
                 if distance == 1:  # The block's own tile needs no waiting.
                     exchange.wait(step)
                 for gate in gates:
-                    matrix.multiply(totals[gate], distance, gate, buffer.at[slot_of(step), distance])
-            return settle(fetched), tuple(total[...] for total in totals)
+                    weights.multiply(totals[gate], distance, gate, buffer.at[slot_of(step), distance])
+            return to_wgmma_layout(loaded), tuple(total[...] for total in totals)
 
         projected, products = block.accumulate(len(gates), multiply)
         if scaled:
-            products = tuple(product * weight_unit * unit for product in products)
-        flags = block.flags(now)
-        updated, record = block.compute(
-            job.step.advance, Record(state, projected, products), constants, flags
+            products = tuple(product * inverse_weight_scale * inverse_scale for product in products)
+        walker = block.walker(constants, masks)
+        walker.give(
+            (program.arguments.state, program.arguments.inputs, dot.products), (state, projected, products)
         )
-        publish(step + 1, updated, following)
+        updated, residuals = to_wgmma_layout(walker((program.updated, spec.residuals)))
+        send_rows(step + 1, updated, next_masks)
 
         block.store(updated["h"], outputs.hs, time)
-        if needs:
-            block.store(block.compute(job.step.rows, state, constants, flags), outputs.multiplied, time)
-            for entry, tile in enumerate(needs.keep(record)):
-                write(block.tape_entry(outputs.tape, time, entry), tile)
-        return updated, following, fetched_next
+        if residuals:
+            block.store(to_wgmma_layout(walker(dot.rows)), outputs.matmul_rows, time)
+            for index, tile in enumerate(residuals):
+                write(block.residual(outputs.residuals, time, index), tile)
+        return updated, (next_masks, next_loaded)
 
-    first, end = jnp.int32(0), jnp.int32(job.steps)
-    state, (now, fetched) = settle(jax.tree.map(block.fetch, inputs.state)), fetch(first)
-    publish(first, state, now)
-    state, *_ = lax.fori_loop(first, end, run_step, (state, now, fetched))
+    first, end = jnp.int32(0), jnp.int32(spec.steps)
+    state, (masks, loaded) = to_wgmma_layout(jax.tree.map(block.load, inputs.state)), load(first)
+    send_rows(first, state, masks)
+    state, _ = lax.fori_loop(first, end, run_step, (state, (masks, loaded)))
     jax.tree.map(block.store, state, outputs.state)
-    exchange.wait(end)  # The last step has published too, which spares the loop a branch.
+    exchange.wait(end)  # The last step sends its rows too, so that the loop needs no branch.
     exchange.close()

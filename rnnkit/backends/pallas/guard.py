@@ -1,4 +1,8 @@
-"""The identity, in front of each kernel. It gives the reason where JAX would lack a rule, or abort."""
+"""Raises a `Refusal` with the reason where a kernel would otherwise fail inside JAX, or end the process.
+
+The platform, a `vmap` and a higher derivative are known only after tracing. So a kernel's arguments pass
+through a primitive that returns them unchanged, and whose rules for those three cases do the checking.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +18,7 @@ from rnnkit.backends.pallas.tiling import LONGEST_GRID
 from rnnkit.core import sharding
 
 
-def call_kernel(kernel: Callable[..., Any], *arrays: Array) -> Any:
+def call_kernel(kernel: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence[Array]:
     """`kernel(*arrays)`. It refuses platforms other than CUDA, unless Pallas's interpreter is switched on."""
     jitted, guarded = jax.jit(kernel), _guard_p.bind(*arrays, needs_cuda=False, lanes=1)
     # Pallas offers no way to read that switch, but an interpreted kernel has the effects of its callbacks.
@@ -41,7 +45,7 @@ def _lower_elsewhere(context: Any, *values: Any, needs_cuda: bool, **_: Any) -> 
 
 
 def _differentiate(*_: Any, **__: Any) -> NoReturn:
-    raise Refusal("pallas", "JAX lost the rule for this higher derivative, as it may inside a scan")
+    raise Refusal("pallas", "JAX drops the rule for this higher derivative inside a scan")
 
 
 def _batch(axis: Any, arrays: Sequence[Array], dims: Sequence[Any], *, lanes: int, **params: Any) -> Any:

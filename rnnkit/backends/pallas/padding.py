@@ -1,4 +1,4 @@
-"""Brings any width and any batch axes to whole tiles, and the results back. JAX differentiates both ways.
+"""Pads any width and any batch axes to whole tiles, and slices the results. JAX differentiates both.
 
 A padded unit has zero weights, so it stays at 0 and reaches no other. A padded row gets no cotangent.
 """
@@ -21,7 +21,7 @@ _LONGEST_TILE = 2**31  # Mosaic counts the offsets within a tile in 32 bits.
 
 
 def run_padded(
-    run: Run, tiling: Tiling, recurrence: Recurrence, operands: Operands, schedule: StepMasks
+    run: Run, tiling: Tiling, recurrence: Recurrence, operands: Operands, masks: StepMasks
 ) -> tuple[State, Array]:
     """Calls `run` with one batch axis. Time stays before or behind it, so that nothing is transposed."""
     features, gates, steps = recurrence.cell.features, tiling.gates, operands.xs.shape[recurrence.time_axis]
@@ -57,7 +57,7 @@ def run_padded(
         xs=_pad(xs.reshape(*axes(batch), xs.shape[-1]), *axes(rows), xs.shape[-1]),
     )
     mask, resets = jax.tree.map(
-        lambda flags: _pad(flags.reshape(steps, batch), steps, rows), (schedule.mask, schedule.resets)
+        lambda flags: _pad(flags.reshape(steps, batch), steps, rows), (masks.mask, masks.resets)
     )
     cell = dataclasses.replace(recurrence.cell, features=tiling.features)
     state, hs = run(

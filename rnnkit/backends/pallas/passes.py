@@ -1,22 +1,30 @@
-"""The two passes of a padded layer: a kernel for what is sequential, and XLA's matmuls for what is not."""
+"""The two passes of a padded layer. A kernel runs the recurrence, and XLA runs the matmuls around it."""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rnnkit.backends.autodiff import step_program, weight_gradients
 from rnnkit.backends.interface import Operands, Recurrence, StepMasks
-from rnnkit.backends.pallas import backward, forward, scaling, step
-from rnnkit.backends.pallas.block import Job
-from rnnkit.backends.pallas.step import Constants, Step
+from rnnkit.backends.pallas import backward, forward, scaling
+from rnnkit.backends.pallas.block import Constants, KernelSpec
 from rnnkit.backends.pallas.tiling import Tiling
 from rnnkit.cells import State
 
 _MATRIX = "recurrent_kernel"
+_NUMBER, _FLAG = jax.ShapeDtypeStruct((1,), np.float32), jax.ShapeDtypeStruct((), np.bool_)
+
+
+class Residuals(NamedTuple):
+    """What the forward kernel keeps for the backward pass. `forward.Outputs` describes both fields."""
+
+    tiles: Array
+    matmul_rows: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,72 +33,75 @@ class Passes:
     tiling: Tiling
 
     def forward(
-        self, operands: Operands, schedule: StepMasks, taped: bool
-    ) -> tuple[tuple[State, Array], Any]:
-        job, constants = self._job(operands, schedule, backward=False), _constants(operands)
-        matrix, weight_unit = self._matrix(job, operands)
+        self, operands: Operands, masks: StepMasks, taped: bool
+    ) -> tuple[tuple[State, Array], Residuals]:
+        spec = self._spec(operands, masks, derivative=taped, backward=False)
+        matrix, inverse_scale = self._matrix(spec, operands)
         inputs = forward.Inputs(
             projected=self.recurrence.matmul(operands.xs, operands.kernel),
             state=operands.state,
-            constants=constants,
-            schedule=_pack(schedule, job.schedule_bits),
-            weight_unit=weight_unit,
-            largest_h=None if weight_unit is None else _bound_on_h(operands),
+            constants=Constants.of(operands),
+            masks=_pack(masks, spec.mask_bits),
+            inverse_weight_scale=inverse_scale,
+            largest_h=None if inverse_scale is None else _bound_on_h(operands),
         )
-        needs = step.needs(job.step, constants, schedule) if taped else None
-        outputs = forward.forward(job, needs, matrix.T, inputs)
-        return (outputs.state, outputs.hs), (outputs.tape, outputs.multiplied)
+        state, hs, *residuals = forward.forward(spec, matrix.T, inputs)
+        return (state, hs), Residuals(*residuals)
 
     def backward(
-        self, operands: Operands, schedule: StepMasks, kept: Any, d_outputs: tuple[State, Array]
+        self, operands: Operands, masks: StepMasks, residuals: Residuals, d_outputs: tuple[State, Array]
     ) -> Operands:
-        (tape, multiplied), (d_state, d_hs) = kept, d_outputs
-        job, constants = self._job(operands, schedule, backward=True), _constants(operands)
-        matrix, weight_unit = self._matrix(job, operands)
-        if not self.tiling.sums_bias():
-            constants = constants._replace(bias=None)
+        (d_state, d_hs), matmul = d_outputs, self.recurrence.matmul
+        in_kernel = operands if self.tiling.sums_bias() else operands._replace(bias=None)
+        spec = self._spec(in_kernel, masks, derivative=True, backward=True)
+        matrix, inverse_scale = self._matrix(spec, operands)
         inputs = backward.Inputs(
-            tape, d_hs, d_state, constants, _pack(schedule, job.schedule_bits), weight_unit
+            residuals.tiles,
+            d_hs,
+            d_state,
+            Constants.of(in_kernel),
+            _pack(masks, spec.mask_bits),
+            inverse_scale,
         )
-        d_state, d_constants, d_projected, d_products = backward.backward(
-            job, step.needs(job.step, constants, schedule), matrix, inputs
-        )
+        d_state, d_constants, d_projected, d_products = backward.backward(spec, matrix, inputs)
         d_bias, d_vectors = jax.tree.map(lambda rows: rows.sum(0), (d_constants.bias, d_constants.vectors))
         if d_bias is None and operands.bias is not None:
             d_bias = d_projected.sum((0, 1), dtype=np.float32)
-        matmul = self.recurrence.matmul.for_cotangents()
-        xs, kernel = self.recurrence.matmul.round((operands.xs, operands.kernel))
-        return Operands(
-            kernel=matmul.outer(xs, d_projected),
-            bias=d_bias,
-            matrices={_MATRIX: matmul.outer(multiplied, d_projected if d_products is None else d_products)},
-            vectors=d_vectors,
-            state=d_state,
-            reset_to=d_constants.reset_to,
-            xs=matmul.transposed(d_projected, kernel),
+        d_kernel, d_xs = weight_gradients.of_projection(matmul, operands.xs, operands.kernel, d_projected)
+        dot = _MATRIX, residuals.matmul_rows, d_projected if d_products is None else d_products
+        d_matrices = weight_gradients.of_matrices(matmul, [dot])
+        return Operands(d_kernel, d_bias, d_matrices, d_vectors, d_state, d_constants.reset_to, d_xs)
+
+    def _spec(self, operands: Operands, masks: StepMasks, *, derivative: bool, backward: bool) -> KernelSpec:
+        """Traces the step for one unit of one row, as `elementwise` needs it."""
+        gates = (_NUMBER,) * self.tiling.gates
+        bias = None if operands.bias is None else gates
+        arguments = step_program.Arguments(operands.state, gates, bias, operands.vectors, operands.reset_to)
+        program = step_program.trace(
+            self.recurrence,
+            jax.tree.map(lambda _: _NUMBER, arguments),
+            jax.tree.map(lambda _: _FLAG, masks),
+            {_MATRIX: jnp.zeros((1, len(gates)), np.float32)},
+            derivative=derivative,
+            for_kernel=True,
         )
-
-    def _job(self, operands: Operands, schedule: StepMasks, backward: bool) -> Job:
         steps, batch = operands.xs.shape[self.recurrence.time_axis], len(operands.state["h"])
-        flags, fields = jax.tree.flatten(schedule)
+        flags, fields = jax.tree.flatten(masks)
         bits = jax.tree.unflatten(fields, [1 << index for index in range(len(flags))])
-        return Job(Step(self.recurrence), self.tiling, steps, batch, backward, bits)
+        return KernelSpec(self.recurrence, program, self.tiling, steps, batch, backward, bits)
 
-    def _matrix(self, job: Job, operands: Operands) -> tuple[Array, Array | None]:
-        """The recurrent kernel in 16 bits, and if it had to be scaled, what 1 stands for in it."""
+    def _matrix(self, spec: KernelSpec, operands: Operands) -> tuple[Array, Array | None]:
+        """The recurrent kernel in 16 bits, and the inverse of its scale if it had to be scaled."""
         matrix = operands.matrices[_MATRIX]
-        if job.operand == self.recurrence.matmul.operand:
+        if spec.operand == self.recurrence.matmul.operand:
             return self.recurrence.matmul.round(matrix), None
-        scale, unit = scaling.factors(scaling.largest_finite(matrix))
-        return (matrix * scale).astype(job.operand), unit[None]
+        scale, inverse_scale = scaling.factors(scaling.largest_finite(matrix))
+        return (matrix * scale).astype(spec.operand), inverse_scale[None]
 
 
-def _constants(operands: Operands) -> Constants:
-    return Constants(operands.bias, operands.vectors, operands.reset_to)
-
-
-def _pack(schedule: StepMasks, bits: StepMasks) -> Array | None:
-    parts = jax.tree.leaves(jax.tree.map(lambda flags, bit: flags.astype(np.int32) * bit, schedule, bits))
+def _pack(masks: StepMasks, bits: StepMasks) -> Array | None:
+    """One integer for each step and row, with a bit for each mask."""
+    parts = jax.tree.leaves(jax.tree.map(lambda flags, bit: flags.astype(np.int32) * bit, masks, bits))
     return functools.reduce(jnp.add, parts) if parts else None
 
 

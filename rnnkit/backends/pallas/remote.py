@@ -1,10 +1,10 @@
 """The hardware's writes into the shared memory of another block of the cluster, and the barriers they signal.
 
 Pallas's own `async_store_smem` arrives on the remote barrier, which costs a GPU-wide fence for each peer.
-Here a block tells its own barrier how many bytes to expect, and the writes count themselves off as they
-land.
+Here a block tells its own barrier how many bytes to expect, and the hardware subtracts each write from
+that count as it lands.
 
-The interpreter cannot run this file, so it holds no decisions. Those are in `exchange`.
+Pallas's interpreter cannot run this file, so it holds only instructions. The protocol is in `exchange`.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, nvvm
 
-from rnnkit.backends.pallas.block import LAYOUT, SWIZZLED
+from rnnkit.backends.pallas.block import LAYOUT, SWIZZLED, Ref
 from rnnkit.backends.pallas.tiling import SLOTS
 
 BARRIERS = plgpu.SMEM((SLOTS, 2), np.int32)
@@ -31,26 +31,26 @@ _WARPS, _LANES = 4, 32
 
 @dataclasses.dataclass(frozen=True)
 class Remote:
-    buffer: Any
+    buffer: Ref
     """`[slot, position, ...]` in shared memory, at the same address in every block."""
-    barriers: Any
+    barriers: Ref
 
-    def open(self) -> None:
-        """Sets up the barriers. Nobody may write to this block before the next `meet`."""
+    def init_barriers(self) -> None:
+        """No peer may write to this block between this call and the next `cluster_barrier`."""
 
         @plgpu.inline_mgpu(arg_types=(_PLAIN,))
-        def initialize(_: Any, memory: Any) -> None:
+        def initialize(_: object, memory: ir.Value) -> None:
             nvvm.mbarrier_init(_barrier(memory).get_ptr(), _integer(1), predicate=_is_thread(0))
             nvvm.fence_mbarrier_init()
 
         for slot in range(SLOTS):
             initialize(self.barriers.at[slot])
 
-    def meet(self) -> None:
+    def cluster_barrier(self) -> None:
         """Waits for every thread of the cluster."""
 
         @plgpu.inline_mgpu()
-        def arrive_and_wait(_: Any) -> None:
+        def arrive_and_wait(_: object) -> None:
             nvvm.cluster_arrive()
             nvvm.cluster_wait()
 
@@ -60,7 +60,7 @@ class Remote:
         """The slot's current phase ends once `size` bytes have landed, whether before this call or after."""
 
         @plgpu.inline_mgpu(arg_types=(_PLAIN,))
-        def arrive(_: Any, memory: Any) -> None:
+        def arrive(_: object, memory: ir.Value) -> None:
             _barrier(memory).arrive_expect_tx(size, predicate=_is_thread(0))
 
         arrive(self.barriers.at[slot])
@@ -69,7 +69,7 @@ class Remote:
         """Waits for the end of the slot's phase of this parity."""
 
         @plgpu.inline_mgpu(arg_types=(_PLAIN, _SCALAR))
-        def wait_for_phase(_: Any, memory: Any, parity: Any) -> None:
+        def wait_for_phase(_: object, memory: ir.Value, parity: Any) -> None:
             _barrier(memory).wait_parity(
                 arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item())
             )
@@ -84,7 +84,7 @@ class Remote:
         size = math.prod(self.buffer.shape[2:]) * self.buffer.dtype.itemsize
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), _PLAIN, [_SCALAR] * len(peers)))
-        def bulk_copy(_: Any, tile: Any, memory: Any, peers: Any) -> None:
+        def bulk_copy(_: object, tile: Any, memory: ir.Value, peers: Any) -> None:
             # One thread sends to each peer. A warp issues its copies one by one, so the warps take turns.
             peer, position = _integer(0), _integer(0)
             for turn, candidate in enumerate(peers):
@@ -108,7 +108,7 @@ class Remote:
         """Sends a tile straight from registers, for ordinary loads to read after `wait`."""
 
         @plgpu.inline_mgpu(arg_types=(LAYOUT, _PLAIN, _PLAIN, _SCALAR))
-        def store_async(_: Any, tile: Any, target: Any, memory: Any, peer: Any) -> None:
+        def store_async(_: object, tile: Any, target: Any, memory: ir.Value, peer: Any) -> None:
             tile.store_tiled_async(
                 mgpu.memref_reshape(target, (1, 1, *tile.shape)),
                 _barrier(memory),
@@ -121,14 +121,14 @@ class Remote:
         store_async(tile, self.buffer.at[slot, position], self.barriers.at[slot], peer)
 
 
-def _barrier(memory: Any) -> Any:
+def _barrier(memory: ir.Value) -> mgpu.BarrierRef:
     no_phases: Any = None  # The caller knows the parity, so Mosaic need not track it.
     return mgpu.BarrierRef(mgpu.utils.memref_ptr(memory), _integer(0), no_phases, 1)
 
 
-def _integer(value: int) -> Any:
+def _integer(value: int) -> ir.Value:
     return mgpu.c(value, ir.IntegerType.get_signless(32))
 
 
-def _is_thread(index: int) -> Any:
+def _is_thread(index: int) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate.eq, mgpu.thread_idx(), _integer(index))

@@ -1,7 +1,7 @@
 """How a layer is cut up among the blocks of a Hopper GPU, and what each block has room for."""
 
 import dataclasses
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 
@@ -19,13 +19,13 @@ SLOTS = 2
 _KIB = 1024
 _SHARED_BYTES = 224 * _KIB  # Of 227. The rest holds barriers and the scratch space of a reduction.
 _WEIGHT_TILE_BYTES = UNITS * UNITS * 2
-_CROWDING_TILES = 8  # They take half of a thread's 255 registers.
+_MANY_REGISTER_TILES = 8  # This many take half of a thread's 255 registers.
 _RESIDENT_BLOCKS = 120  # Of an H100's 132 multiprocessors, about this many can be filled with clusters.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """Choices that only a measurement can settle. The hardware command races them."""
+    """Choices that only a measurement can settle. `benchmarks.hardware` times them."""
 
     wide_rows: bool | None = None
     """Whether a cluster takes 16 rows and not 8, where they fit. None: if 8 would overfill the GPU."""
@@ -43,7 +43,7 @@ class Tuning:
 _tuning = jax.make_user_context(default_value=Tuning())
 
 
-def tuned(**choices: Any) -> Any:
+def tuned(**choices: bool) -> AbstractContextManager[None]:
     """A context in which the kernels are traced with these fields of `Tuning`."""
     return _tuning(Tuning(**choices))
 
@@ -80,14 +80,14 @@ class Tiling:
 
     def sums_bias(self) -> bool:
         """Whether the backward kernel has registers left for the bias's gradient, which spares XLA a pass."""
-        return self.register_tiles(backward=True) < _CROWDING_TILES
+        return self.register_tiles(backward=True) < _MANY_REGISTER_TILES
 
 
 def choose(gates: int, features: int, batch: int) -> Tiling:
     """A step takes as long as one block's work, so the blocks are as many and as small as can run at once."""
     tuning, blocks = _tuning.value, -(-features // UNITS)
     narrow, wide = (Tiling(gates, blocks, rows, tuning) for rows in (8, 16))
-    crowded = -(-batch // narrow.rows) * blocks > _RESIDENT_BLOCKS
-    wanted = crowded if tuning.wide_rows is None else tuning.wide_rows
+    overfull = -(-batch // narrow.rows) * blocks > _RESIDENT_BLOCKS
+    wanted = overfull if tuning.wide_rows is None else tuning.wide_rows
     # Twice the rows take twice the registers, which leaves none for weights.
     return wide if wanted and not wide.overflow(backward=True) else narrow
