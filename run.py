@@ -6,6 +6,7 @@
     python run.py test      [arguments of pytest]
     python run.py benchmark [arguments of the benchmark]
     python run.py lint
+    python run.py install   (only sets up the environment of the tests)
 
 `--extras A,B` installs those extras of pyproject.toml in place of the task's usual ones.
 """
@@ -23,7 +24,8 @@ EXAMPLES = {"example": "char_lm.py", "chorales": "chorales.py", "tagger": "tagge
 
 TASKS = {  # The extras, then the arguments of each Python command.
     **{task: ("examples", [[str(ROOT / "examples" / script)]]) for task, script in EXAMPLES.items()},
-    "test": ("test,nnx", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8"]]),
+    "test": ("test,nnx", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]]),
+    "install": ("test,nnx", []),
     "benchmark": ("peers,nnx", [["-m", "benchmarks"]]),
     "lint": (
         "lint,test,peers",
