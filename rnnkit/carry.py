@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int, Real
 
 from rnnkit.cells import Cell, State
 from rnnkit.core import sharding, validation
@@ -31,10 +33,10 @@ class Carry:
     """
 
     states: tuple[State, ...]
-    position: Array
-    segment: Array
+    position: Int[Array, "*batch"]
+    segment: Int[Array, "*batch"]
 
-    def replace(self, **parts: Any) -> "Carry":
+    def replace(self, **parts: Real[ArrayLike, "states *batch _"] | None) -> "Carry":
         """A copy with new `h=` or `c=`, shaped like those attributes. The counters are kept."""
         states = [dict(state) for state in self.states]
         for name, value in parts.items():
@@ -55,7 +57,7 @@ class Carry:
     def __iter__(self) -> NoReturn:
         raise TypeError("a Carry cannot be unpacked; read carry.h and carry.c, or carry.states")
 
-    def __getattr__(self, name: str) -> Array:
+    def __getattr__(self, name: str) -> Float[Array, "states *batch features"]:
         """Each part of the state, stacked: `[layers * directions, *batch, features]`."""
         parts = vars(self).get("states", [{}])[0]  # Unpickling asks before there are any.
         if name not in parts:
@@ -100,7 +102,7 @@ def placed_like(carry: Carry, like: Array | None) -> Carry:
 
 
 def check_carry(
-    name: str, carry: Any, widths: Mapping[str, int], count: int, batch_shape: validation.Shape
+    name: str, carry: object, widths: Mapping[str, int], count: int, batch_shape: validation.Shape
 ) -> None:
     """Raises unless `carry` is a carry of this layer for this batch."""
     if not isinstance(carry, Carry):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from rnnkit.cells import Weight
 from rnnkit.core import validation
@@ -37,7 +38,9 @@ def noisy_bias(key: Array, shape: validation.Shape, dtype: DTypeLike) -> Array:
     return 0.5 * jax.random.normal(key, shape, dtype)
 
 
-def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype: DTypeLike) -> Any:
+def draw(
+    layout: PyTree[Weight], key: Array, initializers: Mapping[str, Initializer], dtype: DTypeLike
+) -> PyTree[Array]:
     """Initial values for any part of a layout. Each depends on its path, and on no other parameter."""
     if isinstance(layout, Weight):
         return _draw_weight(layout, key, {**_CONSTANTS, **initializers}[layout.role], enabled(dtype))
@@ -47,7 +50,7 @@ def draw(layout: Any, key: Array, initializers: Mapping[str, Initializer], dtype
     }
 
 
-def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np.dtype) -> Any:
+def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np.dtype) -> PyTree[Array]:
     def join(*blocks: Array) -> Array:
         for block in blocks:
             validation.check_shape(
@@ -72,7 +75,7 @@ def in_features_of(params: Any) -> int:
         ) from None
 
 
-def check(params: Any, layout: Any, in_features: int, path: str = "params") -> Any:
+def check(params: object, layout: PyTree[Weight], in_features: int, path: str = "params") -> PyTree[Array]:
     """`params` as plain nested dicts, if it has exactly the names and shapes of `layout`."""
     if isinstance(layout, Weight):
         if not isinstance(params, jax.Array | np.ndarray) or not jnp.issubdtype(params.dtype, jnp.floating):

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal, Protocol
 
 from jax import Array
+from jaxtyping import Float
 
 from rnnkit.core import validation
 
-State = dict[str, Array]
+State = dict[str, Float[Array, "*batch _"]]
 """Named arrays of shape `[*batch, features]`. `"h"` is also the cell's output."""
 
 Weights = dict[str, Array]
-Gates = tuple[Array, ...]
+Gates = tuple[Float[Array, "*batch features"], ...]
 
 
 class Ops(Protocol):
@@ -22,16 +23,16 @@ class Ops(Protocol):
     The tuned backward pass keeps the results of these from the forward pass, and recomputes the rest.
     """
 
-    def dot(self, name: str, rows: Array, gates: int) -> Gates:
+    def dot(self, name: str, rows: Float[Array, "*batch _"], gates: int) -> Gates:
         """`rows` times the matrix called `name`, cut into `gates` equal parts."""
 
-    def sigmoid(self, x: Array) -> Array: ...
+    def sigmoid(self, x: Float[Array, "*batch units"]) -> Float[Array, "*batch units"]: ...
 
-    def tanh(self, x: Array) -> Array: ...
+    def tanh(self, x: Float[Array, "*batch units"]) -> Float[Array, "*batch units"]: ...
 
-    def relu(self, x: Array) -> Array: ...
+    def relu(self, x: Float[Array, "*batch units"]) -> Float[Array, "*batch units"]: ...
 
-    def normalize(self, x: Array) -> Array:
+    def normalize(self, x: Float[Array, "*batch units"]) -> Float[Array, "*batch units"]:
         """Layer normalisation over the last axis, with no scale or shift."""
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -14,7 +13,7 @@ _ROLES = "kernel", "recurrent_kernel", "bias", "ones", "zeros"
 _TAKEN = {"states", "position", "segment", "replace", "like", "batch_shape"}  # By Carry and initialize_carry.
 
 
-def check_declarations(cell: Any) -> None:
+def check_declarations(cell: object) -> None:
     if not isinstance(cell, Cell):
         raise TypeError(f"cell must be an rnnkit cell, such as rnnkit.LSTMCell(256), got {cell!r}")
     kind = type(cell).__name__
@@ -54,8 +53,8 @@ def check_prepared(cell: Cell, products: Gates, prepared: Gates) -> None:
         raise ValueError(f"{type(cell).__name__}.prepare must keep the shapes {expected}, but returned {got}")
 
 
-def check_update(cell: Cell, state: State, updated: Any) -> None:
-    def types(state: Any) -> Any:
+def check_update(cell: Cell, state: State, updated: object) -> None:
+    def types(state: object) -> str | dict[str, str]:
         if not isinstance(state, dict) or not all(isinstance(part, Array) for part in state.values()):
             return f"a {type(state).__name__}"
         return {name: f"{part.dtype}{list(part.shape)}" for name, part in sorted(state.items())}

@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jaxtyping import PyTree
 
 
-def varying_axes(*trees: Any) -> frozenset[str]:
+def varying_axes(*trees: PyTree[Array]) -> frozenset[str]:
     """The `shard_map` axes along which any of these arrays differs from device to device."""
     leaves = jax.tree.leaves(trees)
     return frozenset(axis for leaf in leaves for axis in jax.typeof(leaf).manual_axis_type.varying)
 
 
-def vary_over(tree: Any, axes: Iterable[str]) -> Any:
+def vary_over(tree: PyTree[Array], axes: Iterable[str]) -> PyTree[Array]:
     """Marks each array as varying along these `shard_map` axes, as a loop needs of its carry."""
 
     def mark(leaf: Array) -> Array:
@@ -39,8 +40,8 @@ def spec_of(array: Array) -> tuple[Any, ...]:
 
 
 def compiler_sharded(
-    function: Callable[..., Any], args: tuple[Any, ...], out_specs: Callable[[], Any]
-) -> Any:
+    function: Callable[..., Any], args: tuple[Any, ...], out_specs: Callable[[], PyTree[jax.P]]
+) -> PyTree[Array]:
     """`function(*args)`. On an explicit mesh the compiler shards its inside, and `out_specs` its results."""
     shardings = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves(args))
     mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)

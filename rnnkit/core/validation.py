@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 Shape = tuple[int, ...]
-ArrayOrList = ArrayLike | Sequence[Any]
+Lists = Sequence[Any]
+"""Numbers in nested lists or tuples, which may stand in for an array."""
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < 1:
@@ -35,13 +35,13 @@ def check_rate(name: str, value: Any) -> None:
         raise ValueError(f"{name} is a probability and must be from 0 to 1, got {value}")
 
 
-def check_flag(name: str, value: Any) -> None:
+def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
         hint = "; under jit, make it a static argument" if isinstance(value, jax.Array) else ""
         raise TypeError(f"{name} must be True or False, got {value!r}{hint}")
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
@@ -105,7 +105,7 @@ def real_array(name: str, value: Any) -> Any:
     return value
 
 
-def features_last(name: str, value: Any) -> Any:
+def features_last(name: str, value: object) -> Any:
     """A real array with at least a feature axis."""
     array = real_array(name, value)
     if array.ndim < 1:
@@ -113,7 +113,7 @@ def features_last(name: str, value: Any) -> Any:
     return array
 
 
-def step_flags(name: str, value: Any, inputs: Array) -> Array | None:
+def step_flags(name: str, value: object, inputs: Array) -> Array | None:
     """One flag for each step of `inputs`, or None. Zeros and ones of any type count as booleans.
 
     Flags whose values are unknown keep their type, for `masking.invalid_rows` to check when they are run.
@@ -129,7 +129,7 @@ def step_flags(name: str, value: Any, inputs: Array) -> Array | None:
     return array != 0
 
 
-def integers(name: str, value: Any, shape: Shape, meaning: str, most: int) -> Any:
+def integers(name: str, value: object, shape: Shape, meaning: str, most: int) -> Any:
     """An integer array. Values that are known must lie from 0 to `most`, and come back as uint32."""
     array = real_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size != 0:  # An empty list reads as floats.
@@ -142,12 +142,12 @@ def integers(name: str, value: Any, shape: Shape, meaning: str, most: int) -> An
     return array.astype(np.uint32)
 
 
-def word(name: str, value: Any) -> Array:
+def word(name: str, value: object) -> Array:
     """One integer. If its value is known, it must fit 32 bits without a sign."""
     return integers(name, value, (), "a single integer", 2**32 - 1)
 
 
-def lengths(value: Any, inputs: Array, time_axis: int) -> Array | None:
+def lengths(value: object, inputs: Array, time_axis: int) -> Array | None:
     """One length for each row of `inputs`, or None."""
     if value is None:
         return None

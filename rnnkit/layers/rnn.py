@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Bool, Float, Integer, PRNGKeyArray, Real
 
 from rnnkit import backends, parameters
 from rnnkit.carry import Carry, check_carry, fresh_carry, placed_like
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks
 from rnnkit.core import callers, validation
 from rnnkit.core.precision import Matmul, accumulation_dtype, common_dtype, enabled
-from rnnkit.core.validation import ArrayOrList
+from rnnkit.core.validation import Lists
 from rnnkit.layers import dropout, stack
 from rnnkit.layers.call import Call, run, run_step
 from rnnkit.parameters import Initializer, Params
@@ -140,14 +141,18 @@ class RNN:
             layout[f"layer_{layer}"] = {direction: weights for direction, _ in self._directions}
         return layout
 
-    def init(self, key: Array, in_features: int) -> Params:
+    def init(self, key: PRNGKeyArray, in_features: int) -> Params:
         """Initial parameters for inputs of width `in_features`, as nested dicts of arrays."""
         bits.check_key("key", key)
         validation.check_count("in_features", in_features)
         return parameters.draw(self.layout(in_features), key, self.initializers, self.param_dtype)
 
     def initialize_carry(
-        self, batch_shape: int | Sequence[int], *, like: ArrayLike | None = None, **parts: ArrayLike | None
+        self,
+        batch_shape: int | Sequence[int],
+        *,
+        like: ArrayLike | None = None,
+        **parts: Real[ArrayLike, "states *batch _"] | None,
     ) -> Carry:
         """The cell's initial state, or `h=` and `c=` shaped `[layers * directions, *batch, features]`.
 
@@ -166,17 +171,17 @@ class RNN:
     def apply(
         self,
         params: Params,
-        xs: ArrayOrList,
+        xs: Real[ArrayLike, "*batch time features"] | Lists,
         *,
         initial_carry: Carry | None = None,
-        seq_lengths: ArrayOrList | None = None,
-        mask: ArrayOrList | None = None,
-        resets: ArrayOrList | None = None,
+        seq_lengths: Integer[ArrayLike, "*batch"] | Lists | None = None,
+        mask: Bool[ArrayLike, "*batch time"] | Lists | None = None,
+        resets: Bool[ArrayLike, "*batch time"] | Lists | None = None,
         reset_to: Carry | None = None,
         time_major: bool = False,
-        key: Array | None = None,
+        key: PRNGKeyArray | None = None,
         deterministic: bool = False,
-        example_ids: ArrayOrList | None = None,
+        example_ids: Integer[ArrayLike, "*batch"] | Lists | None = None,
         return_states: bool = False,
     ) -> Any:
         """Runs whole sequences.
@@ -224,15 +229,15 @@ class RNN:
         self,
         params: Params,
         carry: Carry,
-        x: ArrayOrList,
+        x: Real[ArrayLike, "*batch features"] | Lists,
         *,
-        mask: ArrayOrList | None = None,
-        reset: ArrayOrList | None = None,
+        mask: Bool[ArrayLike, "*batch"] | Lists | None = None,
+        reset: Bool[ArrayLike, "*batch"] | Lists | None = None,
         reset_to: Carry | None = None,
-        key: Array | None = None,
+        key: PRNGKeyArray | None = None,
         deterministic: bool = False,
-        example_ids: ArrayOrList | None = None,
-    ) -> tuple[Carry, Array]:
+        example_ids: Integer[ArrayLike, "*batch"] | Lists | None = None,
+    ) -> tuple[Carry, Float[Array, "*batch out_features"]]:
         """One time step of `apply`: `x` is `[*batch, F]`, and `mask` and `reset` are `[*batch]`.
 
         Pass the same `key` at every step to get the masks of `apply`. The carry counts the steps.
@@ -274,7 +279,7 @@ class RNN:
         return given
 
     def _check_dropout(
-        self, key: Array | None, deterministic: bool, example_ids: Any, batch_shape: validation.Shape
+        self, key: Array | None, deterministic: bool, example_ids: object, batch_shape: validation.Shape
     ) -> dict[str, Any]:
         """The key and the ids, or None for both when nothing is dropped."""
         validation.check_flag("deterministic", deterministic)
@@ -342,7 +347,7 @@ def keywords_of(cls: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if field.kw_only]
 
 
-def options_of(rnn: Any) -> dict[str, Any]:
+def options_of(rnn: object) -> dict[str, Any]:
     """The keywords that make this layer from its cell."""
     if not isinstance(rnn, RNN):
         raise TypeError(f"rnn must be a functional layer, such as rnnkit.LSTM(256), got {rnn!r}")

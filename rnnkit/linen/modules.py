@@ -8,12 +8,14 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import Float, PRNGKeyArray, PyTree, Real
 
 import rnnkit.serialization  # noqa: F401
 from rnnkit import layers, parameters
 from rnnkit.carry import Carry
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Weight
 from rnnkit.core import validation
+from rnnkit.core.validation import Lists
 from rnnkit.linen.keys import own_key
 
 
@@ -41,19 +43,21 @@ class _Layer(nn.Module, _Options):
         return layers.RNN(self._make_cell(), **self._keywords(layers.RNN))
 
     @nn.nowrap
-    def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int], **parts: Real[ArrayLike, "states *batch _"] | None
+    ) -> Carry:
         """See `rnnkit.RNN.initialize_carry`. It needs no variables."""
         return self.functional().initialize_carry(batch_shape, **parts)
 
     @nn.compact
     def __call__(
         self,
-        xs: validation.ArrayOrList,
+        xs: Real[ArrayLike, "*batch time features"] | Lists,
         *,
         return_carry: bool | None = None,
         return_states: bool | None = None,
         time_major: bool | None = None,
-        key: Array | None = None,
+        key: PRNGKeyArray | None = None,
         deterministic: bool | None = None,
         **keywords: Any,
     ) -> Any:
@@ -81,12 +85,12 @@ class _Layer(nn.Module, _Options):
     def step(
         self,
         carry: Carry,
-        x: validation.ArrayOrList,
+        x: Real[ArrayLike, "*batch features"] | Lists,
         *,
-        key: Array | None = None,
+        key: PRNGKeyArray | None = None,
         deterministic: bool | None = None,
         **keywords: Any,
-    ) -> tuple[Carry, Array]:
+    ) -> tuple[Carry, Float[Array, "*batch out_features"]]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
         (deterministic,) = layers.flags_of(self, deterministic=deterministic).values()
         rnn, inputs = self.functional(), validation.features_last("x", x)
@@ -106,7 +110,7 @@ class _Layer(nn.Module, _Options):
 
     @nn.nowrap
     def _params(self, rnn: layers.RNN, in_features: int) -> parameters.Params:
-        def draw(layout: Any, key: Array) -> Any:
+        def draw(layout: PyTree[Weight], key: Array) -> PyTree[Array]:
             return parameters.draw(layout, own_key(self, key, "params"), rnn.initializers, rnn.param_dtype)
 
         if self.has_variable("params", f"layer_{rnn.num_layers}"):

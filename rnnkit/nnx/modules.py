@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import Float, PRNGKeyArray, PyTree, Real
 
 import rnnkit.serialization  # noqa: F401
 from rnnkit import layers, parameters
 from rnnkit.carry import Carry
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Weight
 from rnnkit.core import validation
+from rnnkit.core.validation import Lists
 from rnnkit.rng import Stream, bits
 
 try:
@@ -93,18 +95,20 @@ class RNN(nnx.Module):
         layout = self.functional.layout(self.in_features)
         return {name: _to_arrays(getattr(self, name), part) for name, part in layout.items()}
 
-    def initialize_carry(self, batch_shape: int | Sequence[int], **parts: ArrayLike | None) -> Carry:
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int], **parts: Real[ArrayLike, "states *batch _"] | None
+    ) -> Carry:
         """See `rnnkit.RNN.initialize_carry`."""
         return self.functional.initialize_carry(batch_shape, **parts)
 
     def __call__(
         self,
-        xs: validation.ArrayOrList,
+        xs: Real[ArrayLike, "*batch time features"] | Lists,
         *,
         return_carry: bool | None = None,
         return_states: bool | None = None,
         time_major: bool | None = None,
-        key: Array | None = None,
+        key: PRNGKeyArray | None = None,
         deterministic: bool | None = None,
         rngs: Rngs | None = None,
         **keywords: Any,
@@ -128,13 +132,13 @@ class RNN(nnx.Module):
     def step(
         self,
         carry: Carry,
-        x: validation.ArrayOrList,
+        x: Real[ArrayLike, "*batch features"] | Lists,
         *,
-        key: Array | None = None,
+        key: PRNGKeyArray | None = None,
         deterministic: bool | None = None,
         rngs: Rngs | None = None,
         **keywords: Any,
-    ) -> tuple[Carry, Array]:
+    ) -> tuple[Carry, Float[Array, "*batch out_features"]]:
         """One time step. Takes the keywords of `rnnkit.RNN.step`."""
         flags = layers.flags_of(self, deterministic=deterministic)
         if key is None:
@@ -290,7 +294,7 @@ def _boxing(initializer: parameters.Initializer) -> parameters.Initializer:
     return initialize
 
 
-def _to_variables(tree: Any) -> Any:
+def _to_variables(tree: PyTree) -> nnx.Dict | nnx.Param:
     if isinstance(tree, Mapping):
         return nnx.Dict({name: _to_variables(part) for name, part in tree.items()})
     return nnx.Param(
@@ -298,7 +302,7 @@ def _to_variables(tree: Any) -> Any:
     )
 
 
-def _to_arrays(tree: Any, layout: Any) -> Any:
+def _to_arrays(tree: Any, layout: PyTree[Weight]) -> PyTree[Array]:
     """The names come from `layout`, because under `nnx.tabulate` `nnx.Dict.items` recurses without end."""
     if isinstance(layout, Weight):
         return tree[...]

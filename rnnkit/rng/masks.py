@@ -17,7 +17,7 @@ LARGEST_ID = 2**32 - 1
 
 
 def check(
-    key: Any, example_ids: Any, batch_shape: validation.Shape, *, active: bool, by_example: bool = True
+    key: Any, example_ids: object, batch_shape: validation.Shape, *, active: bool, by_example: bool = True
 ) -> Array | None:
     """Checks the key and the ids of a call. Returns the ids, or None where row numbers will do."""
     if key is not None:
@@ -36,7 +36,7 @@ def check(
     return ids
 
 
-def _check_ids(key: Array, ids: validation.ArrayOrList | None, batch_shape: validation.Shape) -> None:
+def _check_ids(key: Array, ids: object, batch_shape: validation.Shape) -> None:
     axes, key_is_constant = sharding.manual_axes(), not validation.is_traced(key)
     untracked = not all(map(sharding.tracks_varying, axes))
     if ids is None and not batch_shape and key_is_constant:

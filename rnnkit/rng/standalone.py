@@ -9,26 +9,28 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Integer, PRNGKeyArray
 
 from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import accumulation_dtype
+from rnnkit.core.validation import Lists
 from rnnkit.rng import auditing, bits, masks
 
 _LARGEST_START = 2**31 - 1
 
 
 def dropout(
-    key: Array | None,
-    xs: ArrayLike,
+    key: PRNGKeyArray | None,
+    xs: Float[ArrayLike, "*steps features"],
     rate: float,
     *,
     deterministic: bool = False,
-    example_ids: validation.ArrayOrList | None = None,
-    start: validation.ArrayOrList | None = None,
-    seq_lengths: validation.ArrayOrList | None = None,
-    mask: validation.ArrayOrList | None = None,
+    example_ids: Integer[ArrayLike, "*batch"] | Lists | None = None,
+    start: Integer[ArrayLike, "*#batch"] | Lists | None = None,
+    seq_lengths: Integer[ArrayLike, "*batch"] | Lists | None = None,
+    mask: Bool[ArrayLike, "*steps"] | Lists | None = None,
     time_major: bool = False,
-) -> Array:
+) -> Float[Array, "*steps features"]:
     """Dropout whose bits depend on (key, example id, position, unit) alone, as a layer's do.
 
     Args:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Integer, PRNGKeyArray
 
 from rnnkit.core import validation
 from rnnkit.rng import auditing, bits
@@ -76,10 +77,12 @@ class Stream:
         step: An integer from 0 to 2**32 - 1. It may be traced.
     """
 
-    def __init__(self, seed: int | Array, step: int | Array = 0) -> None:
+    def __init__(
+        self, seed: int | Integer[Array, ""] | PRNGKeyArray, step: int | Integer[Array, ""] = 0
+    ) -> None:
         self._open(StreamState(_root(seed, step), {}, counting=False))
 
-    def next(self, site: str) -> Array:
+    def next(self, site: str) -> PRNGKeyArray:
         """A new key for the site of this name."""
         self._check()
         counter = self._counter(_check_site(site))
@@ -88,7 +91,7 @@ class Stream:
         auditing.note_draw(key, site, counter)
         return key
 
-    def rngs(self, *sites: str) -> dict[str, Array]:
+    def rngs(self, *sites: str) -> dict[str, PRNGKeyArray]:
         """A new key for each site, by default `"dropout"`: the `rngs=` of a Linen `apply` or `init`."""
         return {site: self.next(site) for site in sites or ("dropout",)}
 
@@ -184,12 +187,17 @@ def temporary_stream(state: StreamState) -> Iterator[Stream]:
         )
 
 
-def replay(seed: int | Array, step: int | Array, site: str, draw: int | Array = 0) -> Array:
+def replay(
+    seed: int | Integer[Array, ""] | PRNGKeyArray,
+    step: int | Integer[Array, ""],
+    site: str,
+    draw: int | Integer[Array, ""] = 0,
+) -> PRNGKeyArray:
     """The key that `Stream(seed, step)` gives at `site` after `draw` earlier draws there."""
     return _draw(_root(seed, step), bits.address_of(_check_site(site)), validation.word("draw", draw))
 
 
-def _check_site(site: Any) -> str:
+def _check_site(site: object) -> str:
     if not isinstance(site, str):
         raise TypeError(f"site must be a name, such as 'encoder', got {site!r}")
     return site

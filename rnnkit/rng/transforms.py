@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool, PyTree
 
 from rnnkit.core import validation
 from rnnkit.rng import lifting
@@ -17,7 +18,9 @@ from rnnkit.rng.stream import Draws, Ledger, Stream, StreamState, hold
 T = TypeVar("T")
 
 
-def eval_shape(function: Callable[..., Any], stream: Stream, *args: Any, **kwargs: Any) -> tuple[Any, Ledger]:
+def eval_shape(
+    function: Callable[..., Any], stream: Stream, *args: Any, **kwargs: Any
+) -> tuple[PyTree[jax.ShapeDtypeStruct], Ledger]:
     """The shapes of `function(stream, ...)` and the draws that it would make. It consumes none."""
     with hold(stream) as scope:
         result, draws = jax.eval_shape(lifting.pure(function), scope.counting_state, *args, **kwargs)
@@ -41,17 +44,17 @@ def remat(function: Callable[..., T] | None = None, **options: Any) -> Callable[
 
 
 def scan(
-    body: Callable[[Stream, T, Any], tuple[T, Any]],
+    body: Callable[[Stream, T, PyTree], tuple[T, PyTree]],
     stream: Stream,
     init: T,
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
-) -> tuple[T, Any]:
+) -> tuple[T, PyTree]:
     """`lax.scan` for `body(stream, carry, x)`. Iterations draw in the order that they run."""
 
-    def run(state: StreamState) -> tuple[tuple[T, Any], Draws]:
+    def run(state: StreamState) -> tuple[tuple[T, PyTree], Draws]:
         (_, carry), (ys, draws) = lax.scan(_scan_body(body), (state, init), xs, length, reverse, unroll)
         return (carry, ys), draws
 
@@ -65,7 +68,7 @@ def scan(
 
 
 @lifting.once_per_function
-def _scan_body(body: Callable[..., Any], loop_state: tuple[StreamState, Any], x: Any) -> Any:
+def _scan_body(body: Callable[..., Any], loop_state: tuple[StreamState, PyTree], x: PyTree) -> Any:
     state, carry = loop_state
     result, draws = lifting.run_pure(body, state, carry, x)
     if not isinstance(result, tuple | list) or len(result) != 2:
@@ -88,11 +91,11 @@ class _CheckedState:
 
 
 def cond(
-    predicate: Array | bool,
+    predicate: Bool[Array, ""] | bool,
     if_true: Callable[..., T],
     if_false: Callable[..., T],
     stream: Stream,
-    *operands: Any,
+    *operands: PyTree,
 ) -> T:
     """`lax.cond` for branches `(stream, *operands)`.
 
@@ -116,7 +119,7 @@ _false_branch = lifting.once_per_function(lambda branch, checked, *args: checked
 
 
 def while_loop(
-    condition: Callable[[T], Array],
+    condition: Callable[[T], Bool[Array, ""]],
     body: Callable[[Stream, T], T],
     stream: Stream,
     init: T,
@@ -139,14 +142,14 @@ def while_loop(
 
 @lifting.once_per_function
 def _while_condition(
-    condition: Callable[[Any], Array], loop_state: tuple[Array, _CheckedState, Any]
+    condition: Callable[[Any], Array], loop_state: tuple[Array, _CheckedState, PyTree]
 ) -> Array:
     steps_left, _, value = loop_state
     return (steps_left > 0) & condition(value)
 
 
 @lifting.once_per_function
-def _while_body(body: Callable[..., Any], loop_state: tuple[Array, _CheckedState, Any]) -> Any:
+def _while_body(body: Callable[..., Any], loop_state: tuple[Array, _CheckedState, PyTree]) -> Any:
     steps_left, checked, value = loop_state
     value = checked.run(0, body, value)
     return steps_left - 1, _CheckedState(checked.state.after(*checked.draws), checked.draws), value

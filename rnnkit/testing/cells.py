@@ -1,12 +1,12 @@
 """Checks a user's own cell."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from rnnkit.carry import Carry
 from rnnkit.cells import Cell
@@ -25,21 +25,21 @@ def assert_valid_cell(cell: Cell, *, in_features: int = 3, seed: int = 0) -> Non
     """
     rng = np.random.default_rng(seed)
 
-    def noise(tree: Any) -> Any:
+    def noise(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), tree)
 
     def layer(implementation: str | None = None) -> RNN:
         return RNN(cell, param_dtype=np.float64, implementation=implementation)
 
-    def run(params: Any, inputs: Any, implementation: str | None = None) -> tuple[Carry, Array]:
+    def run(params: PyTree, inputs: PyTree, implementation: str | None = None) -> tuple[Carry, Array]:
         return layer(implementation).apply(params, **inputs)
 
-    def loss(arguments: Any, implementation: str | None) -> Array:
+    def loss(arguments: PyTree, implementation: str | None) -> Array:
         carry, ys = run(arguments["params"], inputs | {"xs": arguments["xs"]}, implementation)
         return sum((jnp.sin(leaf + 1).sum() for leaf in jax.tree.leaves(carry.states)), jnp.sin(ys + 1).sum())
 
     @functools.cache
-    def derivatives(implementation: str | None) -> dict[str, Any]:
+    def derivatives(implementation: str | None) -> dict[str, PyTree]:
         value, gradients = jax.jit(jax.value_and_grad(loss), static_argnums=1)(arguments, implementation)
         # A gradient that is truly 0 comes out as rounding noise, on which no two paths agree.
         return {

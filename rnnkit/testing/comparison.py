@@ -1,24 +1,23 @@
 """Compares two pytrees to rounding, and says which leaf differs."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 _TOLERANCE_BY_BYTES = {2: 1e-2, 4: 1e-5, 8: 1e-10}
 
 
-def to_host(tree: Any) -> Any:
-    def copy(leaf: Any) -> np.ndarray:
+def to_host(tree: PyTree) -> PyTree:
+    def copy(leaf: jax.Array) -> np.ndarray:
         is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         return np.array(jax.random.key_data(leaf) if is_key else leaf)
 
     return jax.tree.map(copy, tree)
 
 
-def compare(actual: Any, expected: Any, how: str, tolerance: float | None) -> None:
+def compare(actual: PyTree, expected: PyTree, how: str, tolerance: float | None) -> None:
     if not jax.tree.leaves(expected):
         raise ValueError(f"the function must return arrays to compare, but returned {expected!r}")
     actual = to_host(actual)

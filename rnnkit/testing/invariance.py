@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int, PyTree
 
 from rnnkit import backends
 from rnnkit.core import validation
 from rnnkit.testing.comparison import compare, to_host
 
 
-def assert_repeatable(function: Callable[..., Any], *args: Any, repeats: int = 2) -> None:
+def assert_repeatable(function: Callable[..., PyTree], *args: PyTree, repeats: int = 2) -> None:
     """`function(*args)` gives exactly the same result each time."""
     validation.check_count("repeats", repeats)
     expected = to_host(function(*args))
@@ -25,7 +26,7 @@ def assert_repeatable(function: Callable[..., Any], *args: Any, repeats: int = 2
 
 
 def assert_same_across_variants(
-    function: Callable[..., Any], *args: Any, tolerance: float | None = None
+    function: Callable[..., PyTree], *args: PyTree, tolerance: float | None = None
 ) -> None:
     """`function(*args)` agrees across chex's variants: jitted or not, with arguments on the device or not.
 
@@ -50,9 +51,9 @@ def assert_same_across_variants(
 
 
 def assert_same_in_chunks(
-    function: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    xs: Any,
+    function: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    carry: PyTree,
+    xs: PyTree,
     *,
     sizes: Sequence[int] | None = None,
     time_axis: int = 1,
@@ -74,8 +75,8 @@ def assert_same_in_chunks(
 
 
 def assert_same_in_microbatches(
-    function: Callable[[Any, jax.Array], Any],
-    batch: Any,
+    function: Callable[[PyTree, Int[jax.Array, " batch"]], PyTree],
+    batch: PyTree,
     *,
     sizes: Sequence[int] | None = None,
     tolerance: float | None = None,
@@ -93,8 +94,8 @@ def assert_same_in_microbatches(
 
 
 def assert_same_across_devices(
-    function: Callable[[Any, jax.Array], Any],
-    batch: Any,
+    function: Callable[[PyTree, Int[jax.Array, " batch"]], PyTree],
+    batch: PyTree,
     *,
     devices: Sequence[Any] | None = None,
     tolerance: float | None = None,
@@ -125,7 +126,7 @@ def assert_same_across_devices(
 
 
 def assert_same_across_implementations(
-    function: Callable[[str | None], Any],
+    function: Callable[[str | None], PyTree],
     *,
     implementations: Iterable[str | None] | None = None,
     tolerance: float | None = None,
@@ -137,7 +138,7 @@ def assert_same_across_implementations(
             compare(function(name), expected, f"with implementation={name!r}", tolerance)
 
 
-def _extent(tree: Any, axis: int) -> int:
+def _extent(tree: PyTree, axis: int) -> int:
     sizes = {np.shape(leaf)[axis] if np.ndim(leaf) > axis else 0 for leaf in jax.tree.leaves(tree)}
     if len(sizes) != 1 or min(sizes) < 2:
         raise ValueError(
@@ -146,11 +147,11 @@ def _extent(tree: Any, axis: int) -> int:
     return sizes.pop()
 
 
-def _cuts(tree: Any, axis: int, sizes: Sequence[int] | None) -> Iterable[tuple[int, list[Any]]]:
+def _cuts(tree: PyTree, axis: int, sizes: Sequence[int] | None) -> Iterable[tuple[int, list[PyTree]]]:
     """For each size, `tree` in consecutive parts of that size along `axis`."""
     extent = _extent(tree, axis)
 
-    def part(start: int, stop: int) -> Any:
+    def part(start: int, stop: int) -> PyTree:
         return jax.tree.map(
             lambda leaf: jax.lax.slice_in_dim(leaf, start, min(stop, extent), axis=axis), tree
         )
@@ -161,7 +162,7 @@ def _cuts(tree: Any, axis: int, sizes: Sequence[int] | None) -> Iterable[tuple[i
         yield size, [part(start, start + size) for start in range(0, extent, size)]
 
 
-def _join(parts: list[Any], axis: int, like: Any) -> Any:
+def _join(parts: list[PyTree], axis: int, like: PyTree) -> PyTree:
     if any(leaf.ndim <= axis for leaf in jax.tree.leaves(like)):
         raise ValueError(
             f"outputs need an axis {axis} to be joined on, got shapes {jax.tree.map(np.shape, like)}"
