@@ -54,6 +54,9 @@ def test_a_sequence_resumes_from_the_state_at_any_step(time_major):
 
     carry, ys, states = rnn.apply(params, **inputs, time_major=time_major, key=KEY, return_states=True)
     assert_equal(take(states, 5), carry)
+    assert_equal(
+        (states.position, states.segment), (inputs["mask"].cumsum(axis), inputs["resets"].cumsum(axis))
+    )
     rest = rnn.apply(
         params, **take(inputs, [3, 4, 5]), initial_carry=take(states, 2), time_major=time_major, key=KEY
     )

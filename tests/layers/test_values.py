@@ -64,6 +64,11 @@ def test_a_carry_is_no_pair_and_replace_keeps_its_counters():
     assert not hasattr(rnnkit.GRU(4).initialize_carry(2), "c")
 
 
+def test_a_state_given_in_half_precision_is_held_in_float32():
+    carry = rnnkit.LSTM(4).initialize_carry(2, h=np.ones((1, 2, 4), jnp.bfloat16))
+    assert carry.h.dtype == carry.replace(c=np.ones((1, 2, 4), np.float16)).c.dtype == np.float32
+
+
 def test_a_carry_can_be_donated_step_after_step():
     rnn = rnnkit.LSTM(4, num_layers=2)
     params, carry, xs = random_params(rnn, 3), rnn.initialize_carry(2), normal(0, 2, 3, 3)

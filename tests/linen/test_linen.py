@@ -133,6 +133,22 @@ def test_siblings_differ_in_masks_and_weights(sibling, pair):
     assert (first != second).all()
 
 
+def test_siblings_passed_into_nn_jit_in_one_list_differ_in_masks():
+    class Group(nn.Module):
+        members: list
+
+        def __call__(self):
+            return [member(ONES) for member in self.members]
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return nn.jit(Group)([linen.Elman(32, **SHOW) for _ in "ab"])()
+
+    first, second = Model().init_with_output({"params": KEY, "dropout": KEY})[0]
+    assert (first != second).any()
+
+
 @pytest.mark.parametrize("sibling", ["layers", "wrapped", "wrapped in remat"])
 def test_layers_passed_into_two_blocks_that_share_a_trace(sibling):
     def run(order, options):
