@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import rnnkit
-from rnnkit.backends import BACKENDS, Problem, dispatch, machine
+from rnnkit.backends import BACKENDS, Recurrence, dispatch, machine
 from rnnkit.core.precision import Matmul, accumulation_dtype
 
 
@@ -22,14 +22,10 @@ def main() -> None:
         print(f"{device}: {device.device_kind}, {machine.describe(device)}")
     for cell in (rnnkit.LSTMCell(256), rnnkit.GRUCell(256)):
         for dtype in map(np.dtype, ("float32", "bfloat16", "float16")):
-            problem = Problem(
-                cell, Matmul(dtype, accumulation_dtype(dtype)), (32, 128, 256), has_resets=False
-            )
-            reasons = {name: dispatch.obstacle(name, problem) for name in BACKENDS}
+            call = Recurrence(cell, Matmul(dtype, accumulation_dtype(dtype)), time_axis=1), (32, 128, 256)
+            reasons = {name: dispatch.obstacle(name, *call) for name in BACKENDS}
             usable = ", ".join(name for name, reason in reasons.items() if not reason)
-            print(
-                f"{type(cell).__name__}, {dtype}: default {dispatch.choose(None, problem)}; usable {usable}"
-            )
+            print(f"{type(cell).__name__}, {dtype}: default {dispatch.choose(None, *call)}; usable {usable}")
             for name, reason in reasons.items():
                 if reason:
                     print(f"  not {name}: {reason}")

@@ -16,10 +16,11 @@ from jaxtyping import PyTree
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
-from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, StepMasks
+from rnnkit.backends.interface import Operands, Recurrence, Refusal, StepMasks
 from rnnkit.backends.machine import Machine
 from rnnkit.cells import LSTMCell, State
 from rnnkit.core import sharding
+from rnnkit.core.validation import Shape
 
 MOST_STEPS = 65535
 MOST_ELEMENTS = 2**31 - 1  # cuDNN indexes each of its tensors with 32 bits.
@@ -29,21 +30,20 @@ Pullback = Callable[[Results], tuple[Operands]]
 """From `jax.vjp`. It is a pytree, whose leaves are the residuals."""
 
 
-def refusal(problem: Problem, machine: Machine) -> str | None:
-    """Why cuDNN cannot run this problem here, or None."""
-    if type(problem.cell) is not LSTMCell:
-        return f"JAX offers only cuDNN's LSTM, and this cell is a {type(problem.cell).__name__}"
-    if options := problem.options():
+def refusal(recurrence: Recurrence, shape: Shape, machine: Machine) -> str | None:
+    """Why cuDNN cannot run this call here, or None."""
+    cell, matmul = recurrence.cell, recurrence.matmul
+    if type(cell) is not LSTMCell:
+        return f"JAX offers only cuDNN's LSTM, and this cell is a {type(cell).__name__}"
+    if options := recurrence.options("forget_bias"):
         return f"JAX's cuDNN call has no {' and no '.join(options)}"
-    if not problem.matmul.operand == problem.matmul.accumulator == np.float32:
-        got = f"{problem.matmul.operand} operands and {problem.matmul.accumulator} state"
+    if not matmul.operand == matmul.accumulator == np.float32:
+        got = f"{matmul.operand} operands and {matmul.accumulator} state"
         return f"JAX offers cuDNN only in float32, and this call has {got}"
-    if problem.matmul.asks_for_highest() is None:
-        return f"cuDNN multiplies in TF32 or float32, and has no precision {problem.matmul.precision!r}"
-    if problem.has_resets:
-        return "cuDNN cannot reset the state within a sequence"
-    if not all(isinstance(size, int) for size in problem.shape):
-        return f"cuDNN needs known sizes, and the input has the symbolic shape {problem.shape}"
+    if matmul.asks_for_highest() is None:
+        return f"cuDNN multiplies in TF32 or float32, and has no precision {matmul.precision!r}"
+    if not all(isinstance(size, int) for size in shape):
+        return f"cuDNN needs known sizes, and the input has the symbolic shape {shape}"
     if axes := sharding.manual_axes():
         return f"JAX's cuDNN call does not support shard_map or pmap (here over {axes})"
     if machine.compute_capability is None:
@@ -62,8 +62,6 @@ def refusal(problem: Problem, machine: Machine) -> str | None:
 def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> Results:
     """The final state, and `h` after every real step."""
     plain = functools.partial(reference.run, recurrence)
-    if operands.xs.size == 0:
-        return plain(operands, schedule)
 
     def forward(operands: Operands, schedule: StepMasks, taped: bool) -> tuple[Results, Pullback | None]:
         operands, schedule = _refuse_transforms((operands, schedule))

@@ -1,4 +1,4 @@
-"""Which back end a call takes, and why the others were passed over."""
+"""The one choice of the back end that a call takes, and why the others were passed over."""
 
 import dataclasses
 import functools
@@ -6,33 +6,36 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
 
 from rnnkit.backends import cudnn, machine, pallas, reference, xla
-from rnnkit.backends.interface import Operands, Problem, Recurrence, Refusal, StepMasks
-from rnnkit.cells import State
+from rnnkit.backends.interface import Recurrence, Refusal, Run, with_zeroed_padding
+from rnnkit.core.validation import Shape
 
 
 class Backend(NamedTuple):
-    run: Callable[[Recurrence, Operands, StepMasks], tuple[State, Array]]
-    """The final state, and `h` after each step. The layer zeroes `h` at masked steps."""
-    refusal: Callable[[Problem, machine.Machine], str | None] | None = None
-    """Why it cannot run a problem on a machine. None: it runs everything, everywhere."""
+    run: Run
+    refusal: Callable[[Recurrence, Shape, machine.Machine], str | None] = lambda *_: None
+    """Why it cannot run a recurrence on inputs of a shape on a machine, or None."""
     never_default: str | None = None
     """Why it runs only when asked for by name."""
     platform: str | None = None
     """The only platform that it runs on. It is traced anywhere, and refuses others when it is lowered."""
 
 
+_UNVERIFIED = "it has not been verified on hardware"
+
 BACKENDS = {  # In order of preference.
     "cudnn": Backend(
-        cudnn.run,
+        with_zeroed_padding(cudnn.run),
         cudnn.refusal,
-        "it has not been verified on hardware, and supports neither vmap, sharding nor second derivatives",
+        f"{_UNVERIFIED}, and supports neither vmap, sharding nor second derivatives",
     ),
-    "pallas": Backend(pallas.run, pallas.refusal, "it has not been verified on hardware", "cuda"),
-    "xla": Backend(xla.run),
-    "reference": Backend(reference.run, never_default="it is the slowest, and meant for checking the others"),
+    "pallas": Backend(with_zeroed_padding(pallas.run), pallas.refusal, _UNVERIFIED, "cuda"),
+    "xla": Backend(with_zeroed_padding(xla.run)),
+    "reference": Backend(
+        with_zeroed_padding(reference.run),
+        never_default="it is the slowest, and meant for checking the others",
+    ),
 }
 
 
@@ -59,39 +62,43 @@ class _Question:
 _question = jax.make_user_context(default_value=None)
 
 
-def choose(implementation: str | None, problem: Problem) -> str:
-    """The named back end, or for None the first that may run this problem by default."""
-    if implementation is not None and (reason := refusal(implementation, problem)):
+def choose(implementation: str | None, recurrence: Recurrence, shape: Shape) -> str:
+    """The named back end, or for None the first that may run inputs of this shape by default."""
+    if implementation and (reason := BACKENDS[implementation].refusal(recurrence, shape, machine.current())):
         raise Refusal(implementation, reason)
-    chosen = implementation or next(
-        name for name, backend in BACKENDS.items() if not (backend.never_default or obstacle(name, problem))
-    )
+    candidates = (name for name, backend in BACKENDS.items() if not backend.never_default)
+    preferred = implementation or next(name for name in candidates if not obstacle(name, recurrence, shape))
+    no_gain = _nothing_to_tune(preferred, shape, shape[recurrence.time_axis])
+    chosen = "reference" if no_gain else preferred
 
     def why_not(name: str) -> str:
-        if reason := obstacle(name, problem):
+        if reason := no_gain if name == preferred else obstacle(name, recurrence, shape):
             return reason
         if implementation is not None:
             return f"the layer asks for {implementation}"
-        return BACKENDS[name].never_default or f"{chosen} is preferred"
+        return BACKENDS[name].never_default or f"{preferred} is preferred"
 
     if _question.value is not None:
-        _question.value.choices.append(
-            Choice(chosen, {name: why_not(name) for name in BACKENDS if name != chosen})
-        )
+        passed_over = {name: why_not(name) for name in BACKENDS if name != chosen}
+        _question.value.choices.append(Choice(chosen, passed_over))
     return chosen
 
 
-def refusal(name: str, problem: Problem) -> str | None:
-    """Why a back end cannot run this problem on the default device, or None."""
-    check = BACKENDS[name].refusal
-    return check(problem, machine.current()) if check else None
+def obstacle(name: str, recurrence: Recurrence, shape: Shape) -> str | None:
+    """Why a back end refuses this call, or could not be compiled for the default device."""
+    backend, found = BACKENDS[name], machine.current()
+    if (reason := backend.refusal(recurrence, shape, found)) or backend.platform in (None, found.platform):
+        return reason
+    return f"it runs only on {backend.platform}, and the default device's platform is {found.platform}"
 
 
-def obstacle(name: str, problem: Problem) -> str | None:
-    """`refusal`, or why a program that the back end accepts could not be compiled for the default device."""
-    needed, found = BACKENDS[name].platform, machine.current().platform
-    elsewhere = f"it runs only on {needed}, and the default device's platform is {found}"
-    return refusal(name, problem) or (None if needed in (None, found) else elsewhere)
+def _nothing_to_tune(name: str, shape: Shape, steps: int) -> str | None:
+    """Why a back end leaves inputs of this shape to the reference scan, even when it is asked for by name."""
+    if 0 in shape:
+        return "the input is empty"
+    if name == "xla" and not isinstance(steps, int):
+        return "a symbolic length cannot be cut into windows"
+    return "a single step has no loop to tune" if name == "xla" and steps == 1 else None
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:

@@ -1,14 +1,16 @@
 """What a back end is asked to run: one layer in one direction."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from rnnkit.cells import Cell, Gates, Ops, State, Weights, checks
-from rnnkit.core import sharding, validation
+from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import Matmul
 from rnnkit.rng import masks
 
@@ -24,68 +26,73 @@ class Refusal(ValueError):
         return f"implementation={implementation!r} cannot run this call: {reason}. Use implementation=None."
 
 
-class Problem(NamedTuple):
-    """All that decides whether a back end can run a call."""
-
-    cell: Cell
-    matmul: Matmul
-    shape: tuple[int, ...]
-    """Of the input."""
-    has_resets: bool
-    step_options: tuple[str, ...] = ()
-    """The names of the options in use that act inside the loop, such as `"zoneout_rate"`."""
-
-    def options(self) -> list[str]:
-        """All the options in use that make a step differ from the plain cell's."""
-        names = "layer_norm", "projection_features", "peepholes"
-        return [*(name for name in names if vars(self.cell).get(name)), *self.step_options]
-
-
 class Operands(NamedTuple):
     """The differentiable arguments, all in the accumulator's type."""
 
-    kernel: Array
-    bias: Array | None
+    kernel: Float[Array, "in_features gates"]
+    bias: Float[Array, " gates"] | None
     matrices: Weights
     vectors: Weights
     state: State
     reset_to: State | None
-    xs: Array
-    """`[*batch, F]` with time inserted at `Recurrence.time_axis`. Finite on masked steps."""
+    xs: Float[Array, "*steps in_features"]
+    """`steps` are the batch axes, with time inserted at `Recurrence.time_axis`."""
 
 
 class StepMasks(NamedTuple):
-    """What happens to each row at each step: `[T, *batch]` booleans, or one step of them."""
+    """What happens to each row at each step. A single step's masks lack the time axis."""
 
-    mask: Array | None
+    mask: Bool[Array, "time *batch"] | None
     """False: the step leaves the state as it is."""
-    resets: Array | None
+    resets: Bool[Array, "time *batch"] | None
     """True: the state is reset before the step, in the order that steps are run."""
-    cuts: Array | None = None
+    cuts: Bool[Array, "time *batch"] | None = None
     """True: no gradient reaches the state from before the step."""
-    recurrent_keep: Array | None = None
-    """For each unit of `h`. False: it is dropped from the recurrent matmul."""
-    zoneout_keep: State | None = None
-    """For each unit of the state. False: it ignores its new value."""
+    recurrent_keep: Bool[Array, "time *batch features"] | None = None
+    """False: this unit of `h` is dropped from the recurrent matmul."""
+    zoneout_keep: dict[str, Bool[Array, "time *batch features"]] | None = None
+    """False: this unit of the state ignores its new value."""
+
+
+Results = tuple[State, Any]
+"""The final state, and its `Recurrence.outputs` after every step, with the leading axes of `xs`."""
+
+Run = Callable[["Recurrence", Operands, StepMasks], Results]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
-    """The static part of the problem."""
+    """The one description of what a back end computes. Each keyword is an option that acts in the loop."""
 
     cell: Cell
     matmul: Matmul
-    reverse: bool
     time_axis: int
     """Of the inputs and the outputs."""
+    reverse: bool = False
+    _: dataclasses.KW_ONLY
+    resets: bool = False
     recurrent_dropout_rate: float = 0.0
     zoneout_rate: float = 0.0
-    """With no masks in the schedule, the state takes its expectation."""
-    outputs_state: bool = False
+    """Without `StepMasks.zoneout_keep`, the state takes its expectation."""
+    truncate_every: int | None = None
+    return_states: bool = False
 
-    def output(self, state: State) -> Any:
-        """What a step adds to the outputs."""
-        return state if self.outputs_state else state["h"]
+    def options(self, *supported: str) -> list[str]:
+        """The cell's keywords and these that are in use, but for the `supported` ones."""
+        return [
+            field.name
+            for owner in (self.cell, self)
+            for field in dataclasses.fields(owner)
+            if field.kw_only and field.name not in supported and getattr(owner, field.name) != field.default
+        ]
+
+    def outputs(self, state: dict[str, Any]) -> Any:
+        """What is returned for every step: `h`, or the whole state."""
+        return state if self.return_states else state["h"]
+
+    def by_name(self, outputs: Any) -> dict[str, Any]:
+        """`outputs` as parts of the state."""
+        return outputs if self.return_states else {"h": outputs}
 
     def split_gates(self, joined: Array) -> Gates:
         return tuple(jnp.split(joined, self.cell.gates, axis=-1))
@@ -165,3 +172,17 @@ def spread_over_rows(vectors: Weights, like: Array) -> Weights:
 
 def _select_rows(rows: Array, chosen: State, others: State) -> State:
     return {name: jnp.where(rows[..., None], chosen[name], others[name]) for name in others}
+
+
+def with_zeroed_padding(run: Run) -> Run:
+    """Wraps a back end that computes on padding: NaN there reaches nothing, and the outputs there are 0.
+
+    With `return_states`, the outputs on padding are the unchanged state instead.
+    """
+
+    def wrapped(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
+        mask = None if masks.mask is None else jnp.moveaxis(masks.mask, 0, recurrence.time_axis)
+        state, outputs = run(recurrence, operands._replace(xs=masking.zero_padding(operands.xs, mask)), masks)
+        return state, outputs if recurrence.return_states else masking.zero_padding(outputs, mask)
+
+    return wrapped

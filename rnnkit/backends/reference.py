@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends import normalization
-from rnnkit.backends.interface import Operands, Recurrence, StepMasks, spread_over_rows
+from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks, spread_over_rows
 from rnnkit.cells import Gates, State, Weights
 
 
@@ -41,11 +40,10 @@ class PlainOps:
         return normalization.normalize(x)[0]
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Any]:
-    """The final state, and the output of every step."""
+def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
     ops = PlainOps(recurrence.matmul, operands.matrices)
 
-    def step(state: State, at_step: tuple[Array, StepMasks]) -> tuple[State, Any]:
+    def step(state: State, at_step: tuple[Array, StepMasks]) -> Results:
         x, now = at_step
         projected = recurrence.split_gates(recurrence.matmul(x, operands.kernel))
         inputs = recurrence.add_bias(
@@ -53,8 +51,8 @@ def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tupl
         )
         vectors = spread_over_rows(operands.vectors, x)
         state = recurrence.advance(state, inputs, vectors, operands.reset_to, now, ops)
-        return state, recurrence.output(state)
+        return state, recurrence.outputs(state)
 
     xs = jnp.moveaxis(operands.xs, recurrence.time_axis, 0)
-    state, outputs = lax.scan(step, operands.state, (xs, schedule), reverse=recurrence.reverse)
+    state, outputs = lax.scan(step, operands.state, (xs, masks), reverse=recurrence.reverse)
     return state, jax.tree.map(lambda part: jnp.moveaxis(part, 0, recurrence.time_axis), outputs)

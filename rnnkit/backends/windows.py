@@ -1,49 +1,42 @@
 """Loops over windows of time, and the buffers that they read and write in place."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from rnnkit.core import validation
 
 T = TypeVar("T")
 
 
-class Run(NamedTuple):
-    """`windows` windows of `length` steps, the first of which starts at step `first`."""
+def loop(body: Callable[[Array, int, T], T], carry: T, steps: int, length: int, descending: bool) -> T:
+    """Calls `body(start, length, carry)` for windows of `length` from step 0 on, and for any shorter rest."""
 
-    first: int
-    windows: int
-    length: int
-
-    def loop(self, body: Callable[[int, Array, T], T], carry: T, reverse: bool) -> T:
-        """Calls `body(length, first step, carry)` for each window, upwards or downwards."""
-
+    def run(carry: T, first: int, count: int, length: int) -> T:
         def iterate(state: tuple[Array, T], _: None) -> tuple[tuple[Array, T], None]:
             start, carry = state
-            return (start + (-self.length if reverse else self.length), body(self.length, start, carry)), None
+            return (start + (-length if descending else length), body(start, length, carry)), None
 
-        start = self.first + (self.windows - 1) * self.length if reverse else self.first
-        return lax.scan(iterate, (jnp.int32(start), carry), length=self.windows)[0][1]
+        start = first + (count - 1) * length if descending else first
+        return lax.scan(iterate, (jnp.int32(start), carry), length=count)[0][1] if count * length else carry
 
-
-def runs_of(length: int, steps: int, reverse: bool) -> list[Run]:
-    """Windows of `length` from step 0, and perhaps a shorter rest, in the order to run them."""
     count, rest = divmod(steps, length)
-    runs = [run for run in (Run(0, count, length), Run(steps - rest, 1, rest)) if run.windows and run.length]
-    return runs[::-1] if reverse else runs
+    for part in [(0, count, length), (steps - rest, 1, rest)][:: -1 if descending else 1]:
+        carry = run(carry, *part)
+    return carry
 
 
-def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
-    """Buffers, to be overwritten, for `steps` of a pytree of `[*batch, n]` arrays.
+def allocate(one_step: PyTree, steps: int, after: Array, axis: int = 0) -> PyTree[Array]:
+    """Buffers, to be overwritten, for `steps` of a pytree of `[*batch, n]` arrays or their types.
 
     They are filled from `after`, which has that form too. XLA then allocates them no sooner than it has
     `after`, where it would fill constants at the very start, and they are sharded and mapped like it.
     """
-    # Of a slice, XLA would recompute the source, and keep that source's operands alive for it. Not of a sum.
+    # Given a slice, XLA would compute its source again, and keep that source's operands alive until then.
     by_row = lax.stop_gradient(after).sum(-1)
 
     def buffer(index: int, leaf: Array) -> Array:
@@ -58,33 +51,32 @@ def allocate(one_step: Any, steps: int, after: Array, axis: int = 0) -> Any:
     return jax.tree.unflatten(tree, map(buffer, range(len(leaves)), leaves))
 
 
-def allocate_like(arrays: Any, steps: int, after: Array, axis: int) -> Any:
+def allocate_like(arrays: PyTree, steps: int, after: Array, axis: int) -> PyTree[Array]:
     """`allocate`, for arrays that have time on `axis`."""
-    one_step = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(validation.without(a.shape, axis), a.dtype), arrays
-    )
-    return allocate(one_step, steps, after, axis)
+    types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(validation.without(a.shape, axis), a.dtype), arrays)
+    return allocate(types, steps, after, axis)
 
 
-def read(buffers: Any, step: Array | int, axis: int = 0) -> Any:
-    """One step of each array."""
-    return jax.tree.map(
-        lambda buffer: lax.dynamic_index_in_dim(buffer, step, axis, False, allow_negative_indices=False),
-        buffers,
-    )
+def read_step(buffers: PyTree[Array], step: Array | int, axis: int = 0) -> PyTree[Array]:
+    return jax.tree.map(lambda window: window.squeeze(axis), read(buffers, step, 1, axis))
 
 
-def read_window(buffer: Array, start: Array, length: int, axis: int = 0) -> Array:
-    """`length` steps from `start`, time-major."""
-    window = lax.dynamic_slice_in_dim(buffer, start, length, axis, allow_negative_indices=False)
-    return jnp.moveaxis(window, axis, 0)
+def read(buffers: PyTree[Array], start: Array | int, length: int, axis: int = 0) -> PyTree[Array]:
+    """`length` steps of each array. An array of a single step stands for all steps."""
+
+    def window(buffer: Array) -> Array:
+        size = 1 if buffer.shape[axis] == 1 else length
+        return lax.dynamic_slice_in_dim(buffer, start, size, axis, allow_negative_indices=False)
+
+    return jax.tree.map(window, buffers)
 
 
-def write_window(buffers: Any, windows: Any, start: Array, axis: int = 0) -> Any:
-    """The inverse of `read_window`, for each array of a pytree. In place once compiled."""
+def write(buffers: T, windows: T, start: Array, axis: int = 0, column: int = 0) -> T:
+    """Writes each window into its buffer, from that step and column on. It is in place once compiled."""
 
-    def write(buffer: Array, window: Array) -> Array:
-        window = jnp.moveaxis(window, 0, axis)
-        return lax.dynamic_update_slice_in_dim(buffer, window, start, axis, allow_negative_indices=False)
+    def update(buffer: Array, window: Array) -> Array:
+        corner = {buffer.ndim - 1: jnp.int32(column), axis: start}
+        indices = [corner.get(index, jnp.int32(0)) for index in range(buffer.ndim)]
+        return lax.dynamic_update_slice(buffer, window, indices, allow_negative_indices=False)
 
-    return jax.tree.map(write, buffers, windows)
+    return jax.tree.map(update, buffers, windows)

@@ -1,6 +1,7 @@
 """The functional layers, from the user's call down to one back end's run.
 
-`rnn` holds the options and checks a call. `call` turns a carry and flags into operands. `stack` runs the
+`rnn` holds the options and checks a call. `plan` is the static part of it. `call` turns a carry and flags
+into operands. `stack` runs the
 layers and directions, with `dropout` in its places and `checkpointing` around them.
 """
 

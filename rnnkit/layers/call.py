@@ -15,7 +15,8 @@ from rnnkit.cells import State, checks
 from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import cast
 from rnnkit.layers import checkpointing, dropout, stack
-from rnnkit.layers.stack import Plan, Slot, Timeline
+from rnnkit.layers.plan import Plan, Slot
+from rnnkit.layers.stack import Timeline
 from rnnkit.parameters import Params
 from rnnkit.rng import auditing, masks
 
@@ -40,8 +41,8 @@ def run(plan: Plan, call: Call) -> Any:
 
     def sharded_like_inputs() -> tuple[PartitionSpec, ...]:
         spec = sharding.spec_of(call.xs)[:-1]
-        by_step = [PartitionSpec(*spec)] * (2 if plan.returns_states else 1)
-        return PartitionSpec(*validation.without(spec, plan.time_axis)), *by_step
+        by_step = [PartitionSpec(*spec)] * (2 if plan.recurrence.return_states else 1)
+        return PartitionSpec(*validation.without(spec, plan.recurrence.time_axis)), *by_step
 
     return sharding.compiler_sharded(functools.partial(_run, plan), (call,), sharded_like_inputs)
 
@@ -55,8 +56,8 @@ def run_step(plan: Plan, call: Call) -> tuple[Carry, Array]:
 
 
 def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
-    axis, wide, shape = plan.time_axis, plan.matmul.accumulator, call.xs.shape[:-1]
-    fresh = fresh_carry(plan.cell, len(plan.slots), validation.without(shape, axis), wide)
+    axis, wide, shape = plan.recurrence.time_axis, plan.recurrence.matmul.accumulator, call.xs.shape[:-1]
+    fresh = fresh_carry(plan.recurrence.cell, len(plan.slots), validation.without(shape, axis), wide)
     initial = call.initial_carry or fresh
     mask = masking.within_lengths(masking.as_booleans(call.mask), call.seq_lengths, shape, axis)
     if (resets := masking.as_booleans(call.resets)) is not None:
@@ -84,7 +85,7 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
     segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
     carry = Carry(tuple(finals[slot] for slot in plan.slots), position, segment)
-    if not plan.returns_states:
+    if not plan.recurrence.return_states:
         return carry, ys
     positions = counters.positions + (1 if mask is None else mask.astype(np.int32))
     segments = jnp.broadcast_to(counters.segments, shape)
@@ -95,14 +96,15 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
     """The address of each row, if the call draws masks."""
     if call.key is None:
         return None
-    by_example = plan.rates.by_example
-    examples = masks.identify(call.key, call.example_ids, call.xs, plan.time_axis, by_example=by_example)
+    by_example = plan.by_example
+    examples = masks.identify(
+        call.key, call.example_ids, call.xs, plan.recurrence.time_axis, by_example=by_example
+    )
     # Weight dropout alone needs no ids. Without them, a shard or a lone row cannot say which example it is.
     numbered = by_example or call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
     if plan.audit_site is not None and numbered:
         # A mask that lasts is logged at each position, so that a later chunk does not count as reuse.
-        names = tuple(name for name, _ in plan.directions)
-        for name, site in dropout.sites(plan.rates, names, examples.key).items():
+        for name, site in dropout.sites(plan, examples.key).items():
             where, keys = f"{plan.audit_site}, {name}", examples.keys_below(site)
             auditing.note_masks(where, examples.key, keys, examples.ids, positions, mask, call.xs)
     return examples
@@ -111,18 +113,20 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
 def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | None) -> Any:
     layer, direction = slot
     # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
-    weights = cast(params[f"layer_{layer}"][plan.directions[direction][0]], plan.matmul.accumulator)
-    if examples is not None and plan.rates.weight:
-        weights = dropout.drop_weights(plan.rates, slot, plan.cell, weights, examples.key)
-    arranged = dict(plan.cell.arrange(weights))
-    checks.check_arranged(plan.cell, arranged)
+    weights = cast(
+        params[f"layer_{layer}"][plan.directions[direction][0]], plan.recurrence.matmul.accumulator
+    )
+    if examples is not None and plan.weight_dropout_rate:
+        weights = dropout.drop_weights(plan, slot, weights, examples.key)
+    arranged = dict(plan.recurrence.cell.arrange(weights))
+    checks.check_arranged(plan.recurrence.cell, arranged)
     return arranged
 
 
 def _run_layers(
     plan: Plan, weights: Any, states: Any, xs: Array, timeline: Timeline, examples: masks.Examples | None
 ) -> checkpointing.Results:
-    function, length = functools.partial(stack.run, plan), xs.shape[plan.time_axis]
+    function, length = functools.partial(stack.run, plan), xs.shape[plan.recurrence.time_axis]
     # A length that is symbolic, under jax.export, cannot be cut into windows.
     if plan.checkpoint_every is None or not isinstance(length, int) or length <= plan.checkpoint_every:
         return function(weights, states, xs, timeline, examples)
@@ -142,7 +146,12 @@ def _run_layers(
             for slots in stage
         ]
         results = checkpointing.run(
-            function, plan.checkpoint_every, plan.time_axis, reverse, (sweeps, xs), (timeline, examples)
+            function,
+            plan.checkpoint_every,
+            plan.recurrence.time_axis,
+            reverse,
+            (sweeps, xs),
+            (timeline, examples),
         )
         xs = results.ys
         for state, past in zip(results.state, results.history, strict=True):

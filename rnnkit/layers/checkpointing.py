@@ -64,76 +64,54 @@ class _Loops:
 
     def forward(self, operands: Any, constants: Any, *, taped: bool) -> tuple[Results, Any]:
         (sweeps, xs), (timed, fixed) = operands, constants
-        steps = xs.shape[self.time_axis]
+        axis, steps = self.time_axis, xs.shape[self.time_axis]
 
-        def run_window(weights: Any, column: int, length: int, start: Array, carry: Any) -> Any:
-            (state, ys, history), tape = carry
-            tape = windows.write_window(tape, jax.tree.map(lambda a: a[None], state), start // self.every)
-            new = self.function(weights, state, *self._read((xs, timed), start, length), fixed)
-            ys, history = self._write(ys, new.ys, start, column), self._write(history, new.history, start)
-            return Results(new.state, ys, history), tape
+        def run_window(weights: Any, column: int, start: Array, length: int, carry: Any) -> Any:
+            (state, ys, history), saved = carry
+            saved = windows.write(saved, jax.tree.map(lambda a: a[None], state), start // self.every)
+            new = self.function(weights, state, *windows.read((xs, timed), start, length, axis), fixed)
+            ys = windows.write(ys, new.ys, start, axis, column)
+            return Results(new.state, ys, windows.write(history, new.history, start, axis)), saved
 
-        first_xs, first_timed = self._read((xs, timed), 0, self.every)
+        first_xs, first_timed = windows.read((xs, timed), 0, self.every, axis)
         types = jax.eval_shape(self.whole, (sweeps, first_xs), (first_timed, fixed))
         like = jax.tree.leaves(sweeps[0].state)[0]
-        ys, blanks = windows.allocate_like((types.ys, types.history), steps, like, self.time_axis)
-        states, histories, tapes = [], [], []
+        ys, blanks = windows.allocate_like((types.ys, types.history), steps, like, axis)
+        states, histories, checkpoints = [], [], []
         for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
             body = functools.partial(run_window, sweep.weights, index * ys.shape[-1] // len(sweeps))
-            tape = windows.allocate(sweep.state, -(-steps // self.every), after=like)
-            carry = Results(sweep.state, ys, blanks[index]), tape
-            for run in windows.runs_of(self.every, steps, reverse):
-                carry = run.loop(body, carry, reverse)
-            (state, ys, history), tape = carry
+            saved = windows.allocate(sweep.state, -(-steps // self.every), after=like)
+            carry = Results(sweep.state, ys, blanks[index]), saved
+            (state, ys, history), saved = windows.loop(body, carry, steps, self.every, reverse)
             states.append(state)
             histories.append(history)
-            tapes.append(tape)
-        return Results(states, ys, histories), tapes if taped else None
+            checkpoints.append(saved)
+        return Results(states, ys, histories), checkpoints if taped else None
 
-    def backward(self, operands: Any, constants: Any, tapes: Any, d_results: Results) -> Any:
+    def backward(self, operands: Any, constants: Any, checkpoints: Any, d_results: Results) -> Any:
         (sweeps, xs), (timed, fixed) = operands, constants
-        width = d_results.ys.shape[-1] // len(sweeps)
+        axis, width = self.time_axis, d_results.ys.shape[-1] // len(sweeps)
 
-        def run_window(index: int, length: int, start: Array, carry: Any) -> Any:
+        def run_window(index: int, start: Array, length: int, carry: Any) -> Any:
             (d_weights, d_state), d_xs = carry
-            window, now, d_ys, d_history, d_earlier = self._read(
-                (xs, timed, d_results.ys, d_results.history[index], d_xs), start, length
+            window, now, d_ys, d_history, d_earlier = windows.read(
+                (xs, timed, d_results.ys, d_results.history[index], d_xs), start, length, axis
             )
-            state = windows.read(tapes[index], start // self.every)
-            _, pull = jax.vjp(
+            state = windows.read_step(checkpoints[index], start // self.every)
+            _, vjp = jax.vjp(
                 lambda *args: self.function(*args, now, fixed), sweeps[index].weights, state, window
             )
             d_ys = lax.slice_in_dim(d_ys, index * width, (index + 1) * width, axis=-1)
-            more, d_state, d_window = pull(Results(d_state, d_ys, d_history))
-            d_xs = self._write(d_xs, d_window + d_earlier if index else d_window, start)
+            more, d_state, d_window = vjp(Results(d_state, d_ys, d_history))
+            d_xs = windows.write(d_xs, d_window + d_earlier if index else d_window, start, axis)
             return Sweep(jax.tree.map(jnp.add, d_weights, more), d_state), d_xs
 
         # Allocated this late, d_xs can take the place of the outputs.
-        steps, d_y = xs.shape[self.time_axis], windows.read(d_results.ys, 0, self.time_axis)
-        d_sweeps, d_xs = [], windows.allocate_like(xs, steps, d_y, self.time_axis)
+        steps, d_y = xs.shape[axis], windows.read_step(d_results.ys, 0, axis)
+        d_sweeps, d_xs = [], windows.allocate_like(xs, steps, d_y, axis)
         for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
             carry = Sweep(jax.tree.map(jnp.zeros_like, sweep.weights), d_results.state[index]), d_xs
-            for run in windows.runs_of(self.every, steps, not reverse):
-                carry = run.loop(functools.partial(run_window, index), carry, not reverse)
-            d_sweep, d_xs = carry
+            body = functools.partial(run_window, index)
+            d_sweep, d_xs = windows.loop(body, carry, steps, self.every, not reverse)
             d_sweeps.append(d_sweep)
         return d_sweeps, d_xs
-
-    def _read(self, arrays: Any, start: Array | int, length: int) -> Any:
-        def read(array: Array) -> Array:
-            if array.shape[self.time_axis] == 1:  # The same at every step.
-                return array
-            return lax.dynamic_slice_in_dim(
-                array, start, length, self.time_axis, allow_negative_indices=False
-            )
-
-        return jax.tree.map(read, arrays)
-
-    def _write(self, buffers: Any, parts: Any, start: Array, column: int = 0) -> Any:
-        def write(buffer: Array, part: Array) -> Array:
-            corner = [start if axis == self.time_axis else jnp.int32(0) for axis in range(buffer.ndim - 1)]
-            return lax.dynamic_update_slice(
-                buffer, part, (*corner, jnp.int32(column)), allow_negative_indices=False
-            )
-
-        return jax.tree.map(write, buffers, parts)

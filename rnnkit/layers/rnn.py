@@ -16,8 +16,9 @@ from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks
 from rnnkit.core import callers, validation
 from rnnkit.core.precision import Matmul, accumulation_dtype, common_dtype, enabled
 from rnnkit.core.validation import Lists
-from rnnkit.layers import dropout, stack
+from rnnkit.layers import dropout
 from rnnkit.layers.call import Call, run, run_step
+from rnnkit.layers.plan import Plan
 from rnnkit.parameters import Initializer, Params
 from rnnkit.rng import auditing, bits, masks
 
@@ -223,7 +224,7 @@ class RNN:
             reset_to=self._check_carry("reset_to", reset_to, batch_shape),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
-        return run(self._plan(call, time_axis, bool(return_states)), call)
+        return run(self._plan(call, inputs.shape, time_axis, bool(return_states)), call)
 
     def step(
         self,
@@ -258,7 +259,7 @@ class RNN:
             reset_to=self._check_carry("reset_to", reset_to, batch_shape),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
-        return run_step(self._plan(call, time_axis=0), call)
+        return run_step(self._plan(call, (1, *inputs.shape), time_axis=0), call)
 
     @property
     def _directions(self) -> tuple[tuple[str, bool], ...]:
@@ -284,45 +285,42 @@ class RNN:
         """The key and the ids, or None for both when nothing is dropped."""
         validation.check_flag("deterministic", deterministic)
         active = self.has_dropout and not deterministic
-        by_example = active and self._rates(deterministic=False).by_example
+        by_example = active and self._drops_by_example
         ids = masks.check(key, example_ids, batch_shape, active=active, by_example=by_example)
         return {"key": key if active else None, "example_ids": ids}
 
-    def _rates(self, deterministic: bool) -> dropout.Rates:
-        if deterministic:
-            return dropout.Rates((0.0,) * self.num_layers, zoneout=float(self.zoneout_rate))
-        return dropout.Rates(
-            inputs=(float(self.input_dropout_rate), *[float(self.dropout_rate)] * (self.num_layers - 1)),
-            per_sequence=self.dropout_mode == "sequence",
-            recurrent=float(self.recurrent_dropout_rate),
-            weight=float(self.weight_dropout_rate),
-            zoneout=float(self.zoneout_rate),
-        )
+    @property
+    def _input_rates(self) -> tuple[float, ...]:
+        return float(self.input_dropout_rate), *[float(self.dropout_rate)] * (self.num_layers - 1)
 
-    def _plan(self, call: Call, time_axis: int, returns_states: bool = False) -> stack.Plan:
+    @property
+    def _drops_by_example(self) -> bool:
+        return bool(any(self._input_rates) or self.recurrent_dropout_rate or self.zoneout_rate)
+
+    def _plan(self, call: Call, shape: validation.Shape, time_axis: int, return_states: bool = False) -> Plan:
         operand = enabled(common_dtype(call.xs, call.params) if self.dtype is None else self.dtype)
         states = jax.tree.leaves(call.initial_carry.states) if call.initial_carry else []
         accumulator = accumulation_dtype(operand, *(enabled(state.dtype) for state in states))
-        matmul = Matmul(operand, accumulator, self.precision)
-        rates = self._rates(deterministic=call.key is None)
-        in_loop = {
-            "recurrent_dropout_rate": rates.recurrent,
-            "zoneout_rate": rates.zoneout,
-            "truncate_every": self.truncate_every,
-            "return_states": returns_states,
-        }
-        step_options = tuple(name for name, value in in_loop.items() if value)
-        problem = backends.Problem(self.cell, matmul, call.xs.shape, call.resets is not None, step_options)
-        return stack.Plan(
-            cell=self.cell,
-            directions=self._directions,
-            rates=rates,
+        drops = call.key is not None
+        recurrence = backends.Recurrence(
+            self.cell,
+            Matmul(operand, accumulator, self.precision),
+            time_axis,
+            resets=call.resets is not None,
+            recurrent_dropout_rate=drops * float(self.recurrent_dropout_rate),
+            zoneout_rate=float(self.zoneout_rate),
             truncate_every=self.truncate_every and int(self.truncate_every),
+            return_states=return_states,
+        )
+        return Plan(
+            recurrence,
+            backends.choose(self.implementation, recurrence, shape),
+            self._directions,
+            input_rates=tuple(drops * rate for rate in self._input_rates),
+            per_sequence=self.dropout_mode == "sequence",
+            weight_dropout_rate=drops * float(self.weight_dropout_rate),
+            by_example=self._drops_by_example,
             checkpoint_every=self.checkpoint_every and int(self.checkpoint_every),
-            returns_states=returns_states,
-            matmul=matmul,
-            implementation=backends.choose(self.implementation, problem),
-            time_axis=time_axis,
             audit_site=auditing.current_site(),
         )
 
@@ -364,8 +362,8 @@ def flags_of(module: object, **given: bool | None) -> dict[str, Any]:
 
 def check_step_can_draw(rnn: RNN, deterministic: bool) -> None:
     """Refuses a module's `step` that would draw a new key where a mask has to last."""
-    rates = rnn._rates(deterministic)
-    if (rates.per_sequence and any(rates.inputs)) or rates.recurrent or rates.weight:
+    on_inputs = rnn.dropout_mode == "sequence" and any(rnn._input_rates)
+    if not deterministic and (on_inputs or rnn.recurrent_dropout_rate or rnn.weight_dropout_rate):
         raise ValueError(
             "this layer has masks that last for a whole sequence, and a new key at each step would change "
             "them: pass the same key= to every step, or deterministic=True to turn dropout off"

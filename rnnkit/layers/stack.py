@@ -1,61 +1,36 @@
-"""Runs a stretch of time through layers and directions, with padding zeroed and dropout in its places."""
+"""Runs a stretch of time through layers and directions, with dropout in its places."""
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from rnnkit import backends
-from rnnkit.backends import Operands, Recurrence, StepMasks
-from rnnkit.cells import Cell, State, Weights
+from rnnkit.backends import Operands, StepMasks
+from rnnkit.cells import State, Weights
 from rnnkit.core import masking
-from rnnkit.core.precision import Matmul, cast
+from rnnkit.core.precision import cast
 from rnnkit.layers import dropout
 from rnnkit.layers.checkpointing import Results
-from rnnkit.layers.dropout import Counters, Rates
+from rnnkit.layers.dropout import Counters
+from rnnkit.layers.plan import Plan, Slot
 from rnnkit.rng.masks import Examples
-
-Slot = tuple[int, int]
-"""The numbers of a layer and of one of its directions."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """All that is static about a call. Equal plans share one compiled program."""
-
-    cell: Cell
-    directions: tuple[tuple[str, bool], ...]
-    """The name of each direction's parameters, and whether it runs in reverse."""
-    rates: Rates
-    truncate_every: int | None
-    checkpoint_every: int | None
-    returns_states: bool
-    matmul: Matmul
-    implementation: str
-    time_axis: int
-    audit_site: str | None
-    """The caller's line, during an audit."""
-
-    @property
-    def slots(self) -> list[Slot]:
-        """In the order of a carry's states."""
-        return list(itertools.product(range(len(self.rates.inputs)), range(len(self.directions))))
 
 
 class Timeline(NamedTuple):
     """What is known of each step before any is run. Arrays have the axes of the input but its last."""
 
-    schedules: tuple[StepMasks, ...]
+    masks: tuple[StepMasks, ...]
     """For each direction, without the masks of single units."""
     counters: Counters
 
 
 def make_timeline(plan: Plan, mask: Array | None, resets: Array | None, counters: Counters) -> Timeline:
-    every, axis, shape = plan.truncate_every, plan.time_axis, counters.positions.shape
-    schedules = (
+    every, axis, shape = plan.recurrence.truncate_every, plan.recurrence.time_axis, counters.positions.shape
+    masks = (
         StepMasks(
             mask,
             None if resets is None else masking.resets_in_running_order(resets, mask, reverse, axis),
@@ -63,7 +38,7 @@ def make_timeline(plan: Plan, mask: Array | None, resets: Array | None, counters
         )
         for _, reverse in plan.directions
     )
-    return Timeline(tuple(schedules), counters)
+    return Timeline(tuple(masks), counters)
 
 
 def run(
@@ -75,61 +50,41 @@ def run(
     examples: Examples | None,
 ) -> Results:
     """Runs the slots that `states` names. `weights` has each one's arranged weights and state to reset to."""
-    mask, finals, history = timeline.schedules[0].mask, {}, {}
-    xs = masking.zero_padding(cast(xs, plan.matmul.accumulator), mask)
+    recurrence, finals, history = plan.recurrence, {}, {}
+    xs = cast(xs, recurrence.matmul.accumulator)
     for layer, slots in itertools.groupby(sorted(states), lambda slot: slot[0]):
-        if examples is not None and plan.rates.inputs[layer]:
-            xs = dropout.drop_input(plan.rates, layer, xs, examples, timeline.counters)
-        outputs = []
+        if examples is not None and plan.input_rates[layer]:
+            xs = dropout.drop_input(plan, layer, xs, examples, timeline.counters)
+        hs = []
         for slot in slots:
-            schedule = _schedule(plan, slot, timeline, examples)
-            finals[slot], output = _run_slot(plan, slot, *weights[slot], states[slot], xs, schedule)
-            if plan.returns_states:
-                history[slot], output = output, output["h"]
-            outputs.append(output)
-        xs = masking.zero_padding(jnp.concatenate(outputs, axis=-1), mask)
+            finals[slot], outputs = backends.BACKENDS[plan.implementation].run(
+                dataclasses.replace(recurrence, reverse=plan.directions[slot[1]][1]),
+                _operands(*weights[slot], states[slot], xs),
+                _step_masks(plan, slot, timeline, examples),
+            )
+            hs.append(recurrence.by_name(outputs)["h"])
+            if recurrence.return_states:
+                history[slot] = outputs
+        xs = jnp.concatenate(hs, axis=-1)
+        if recurrence.return_states:  # On padding the back end has returned the state, and not 0.
+            xs = masking.zero_padding(xs, timeline.masks[0].mask)
     is_last = max(states)[0] == plan.slots[-1][0]
-    return Results(finals, xs.astype(plan.matmul.operand) if is_last else xs, history)
+    return Results(finals, xs.astype(recurrence.matmul.operand) if is_last else xs, history)
 
 
-def _schedule(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> StepMasks:
-    """The slot's whole schedule, time-major."""
-    schedule = timeline.schedules[slot[1]]
+def _step_masks(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> StepMasks:
+    """All of the slot's masks, time-major."""
+    masks = timeline.masks[slot[1]]
     if examples is not None:
-        address = plan.rates, slot, plan.cell, examples, timeline.counters
-        if plan.rates.recurrent:
-            schedule = schedule._replace(recurrent_keep=dropout.recurrent_mask(*address))
-        if plan.rates.zoneout:
-            schedule = schedule._replace(zoneout_keep=dropout.zoneout_masks(*address))
-    return jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.time_axis, 0), schedule)
+        address = plan, slot, examples, timeline.counters
+        if plan.recurrence.recurrent_dropout_rate:
+            masks = masks._replace(recurrent_keep=dropout.recurrent_mask(*address))
+        if plan.recurrence.zoneout_rate:
+            masks = masks._replace(zoneout_keep=dropout.zoneout_masks(*address))
+    return jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.recurrence.time_axis, 0), masks)
 
 
-def _run_slot(
-    plan: Plan,
-    slot: Slot,
-    weights: Weights,
-    reset_to: State | None,
-    state: State,
-    xs: Array,
-    schedule: StepMasks,
-) -> tuple[State, Any]:
+def _operands(weights: Weights, reset_to: State | None, state: State, xs: Array) -> Operands:
     others = {name: weight for name, weight in weights.items() if name not in ("kernel", "bias")}
-    operands = Operands(
-        kernel=weights["kernel"],
-        bias=weights.get("bias"),
-        matrices={name: weight for name, weight in others.items() if weight.ndim == 2},
-        vectors={name: weight for name, weight in others.items() if weight.ndim == 1},
-        state=state,
-        reset_to=reset_to,
-        xs=xs,
-    )
-    recurrence = Recurrence(
-        plan.cell,
-        plan.matmul,
-        reverse=plan.directions[slot[1]][1],
-        time_axis=plan.time_axis,
-        recurrent_dropout_rate=plan.rates.recurrent,
-        zoneout_rate=plan.rates.zoneout,
-        outputs_state=plan.returns_states,
-    )
-    return backends.BACKENDS[plan.implementation].run(recurrence, operands, schedule)
+    matrices, vectors = ({name: w for name, w in others.items() if w.ndim == ndim} for ndim in (2, 1))
+    return Operands(weights["kernel"], weights.get("bias"), matrices, vectors, state, reset_to, xs)

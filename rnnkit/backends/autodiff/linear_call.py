@@ -18,26 +18,30 @@ Flat = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
 def linear_call(
-    push: Callable[[Any, Any], Any], pull: Callable[[Any, Any], Any], known: Any, linear: Any, like: Any
+    function: Callable[[Any, Any], Any],
+    transpose: Callable[[Any, Any], Any],
+    known: Any,
+    linear: Any,
+    like: Any,
 ) -> Any:
-    """`push(known, linear)`, which JAX transposes to `pull(known, cotangents)`.
+    """`function(known, linear)`, which JAX transposes to `transpose(known, cotangents)`.
 
-    The results have the structure and types of `like`, so a gradient never has to trace `push`.
+    The results have the structure and types of `like`, so a gradient never has to trace `function`.
     """
     knowns, known_tree = jax.tree.flatten((like, known))
     linears, linear_tree = jax.tree.flatten(linear)
     likes, result_tree = jax.tree.flatten(like)
 
-    def flat(function: Callable[[Any, Any], Any], tree: Any) -> Flat:
+    def flat(on_trees: Callable[[Any, Any], Any], tree: Any) -> Flat:
         return lambda knowns, leaves: jax.tree.leaves(
-            function(jax.tree.unflatten(known_tree, knowns)[1], jax.tree.unflatten(tree, leaves))
+            on_trees(jax.tree.unflatten(known_tree, knowns)[1], jax.tree.unflatten(tree, leaves))
         )
 
     results = _linear_p.bind(
         *knowns,
         *linears,
-        push=flat(push, linear_tree),
-        pull=flat(pull, result_tree),
+        function=flat(function, linear_tree),
+        transpose=flat(transpose, result_tree),
         num_known=len(knowns),
         num_results=len(likes),
     )
@@ -49,16 +53,16 @@ _linear_p = Primitive("rnnkit_linear_call")
 _linear_p.multiple_results = True
 
 
-def _evaluate(*args: Array, push: Flat, num_known: int, **_: Any) -> list[Array]:
-    return push(args[:num_known], args[num_known:])
+def _evaluate(*args: Array, function: Flat, num_known: int, **_: Any) -> list[Array]:
+    return function(args[:num_known], args[num_known:])
 
 
 def _result_types(*types: Any, num_results: int, **_: Any) -> list[Any]:
     return list(types[:num_results])
 
 
-def _transpose(d_outputs: Sequence[Any], *args: Any, pull: Flat, num_known: int, **_: Any) -> list[Any]:
-    d_operands = pull(args[:num_known], [ad.instantiate_zeros(d_output) for d_output in d_outputs])
+def _transpose(d_outputs: Sequence[Any], *args: Any, transpose: Flat, num_known: int, **_: Any) -> list[Any]:
+    d_operands = transpose(args[:num_known], [ad.instantiate_zeros(d_output) for d_output in d_outputs])
     wanted = zip(args[num_known:], d_operands, strict=True)
     return [None] * num_known + [d if ad.is_undefined_primal(arg) else None for arg, d in wanted]
 
@@ -83,25 +87,25 @@ def _batch(
     args: Sequence[Array],
     dims: Sequence[int | None],
     *,
-    push: Flat,
-    pull: Flat,
+    function: Flat,
+    transpose: Flat,
     num_known: int,
     num_results: int,
 ) -> tuple[list[Array], list[int | None]]:
     bind = functools.partial(_linear_p.bind, num_known=num_known, num_results=num_results)
     if all(dim is None for dim in dims):
-        return bind(*args, push=push, pull=pull), [None] * num_results
+        return bind(*args, function=function, transpose=transpose), [None] * num_results
     # `like` gives the result types, and each lane has its own cotangent of every operand.
     args, dims = list(args), list(dims)
     for index in (*range(num_results), *range(num_known, len(args))):
         args[index] = batching.bdim_at_front(args[index], dims[index], axis.size, axis.explicit_mesh_axis)
         dims[index] = 0
 
-    def mapped(function: Flat) -> Flat:
-        vmapped = jax.vmap(function, (dims[:num_known], 0), spmd_axis_name=axis.spmd_name)
+    def mapped(flat: Flat) -> Flat:
+        vmapped = jax.vmap(flat, (dims[:num_known], 0), spmd_axis_name=axis.spmd_name)
         return lambda known, linear: vmapped(list(known), list(linear))
 
-    return bind(*args, push=mapped(push), pull=mapped(pull)), [0] * num_results
+    return bind(*args, function=mapped(function), transpose=mapped(transpose)), [0] * num_results
 
 
 _linear_p.def_impl(_evaluate)

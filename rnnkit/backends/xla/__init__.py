@@ -1,11 +1,6 @@
-"""The tuned scan: only the recurrent matmul and the gates run at every step.
+"""The tuned scan, in plain JAX for any device: only the recurrent matmul and the gates run at every step.
 
-`forward` and `backward` hold the two passes. `cut` gives them windows of time, and `pipeline` orders the
-work on those. `tape` derives a backward step from the cell's update, `matmuls` shapes a step's products,
-`gradients` forms a window's, `idle` skips padding, and `tuning` holds what depends on the device.
-
-`hints` says how a CPU should run the pieces, with the help of `calls` and `kernel_limits`. The rest can be
-read without those, since each hint just calls the functions that it is given.
+`passes` holds the forward and the backward pass, and `tuning` what depends on the device.
 """
 
 import functools
@@ -16,28 +11,20 @@ from jax import lax
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
-from rnnkit.backends.interface import Operands, Recurrence, StepMasks
-from rnnkit.backends.xla import tuning
-from rnnkit.backends.xla.backward import backward
-from rnnkit.backends.xla.forward import forward
-from rnnkit.cells import State
+from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
+from rnnkit.backends.xla import passes, tuning
 
 
-def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> tuple[State, Any]:
-    """The final state, and the output of every step."""
-    plain = functools.partial(reference.run, recurrence)
-    steps = operands.xs.shape[recurrence.time_axis]
-    # A length that is symbolic, under jax.export, cannot be cut into windows. One step has no loop to tune.
-    if not isinstance(steps, int) or steps < 2:
-        return plain(operands, schedule)
+def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
+    step = passes.Step(recurrence, operands, masks)
 
     def tuned(one_pass: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        # Decided when the program is lowered. The tape is the same for every tuning.
+        # The platform is known only when the program is lowered. The residuals are the same on each.
         def for_device(settings: tuning.Tuning) -> Callable[[], Any]:
-            return lambda: one_pass(recurrence, settings, *args, **options)
+            return lambda: one_pass(step, settings, *args, **options)
 
         return lax.platform_dependent(cpu=for_device(tuning.CPU), default=for_device(tuning.GPU))
 
-    return with_backward_pass(
-        forward=functools.partial(tuned, forward), backward=functools.partial(tuned, backward), plain=plain
-    )(operands, schedule)
+    forward, backward = (functools.partial(tuned, one_pass) for one_pass in (passes.forward, passes.backward))
+    plain = functools.partial(reference.run, recurrence)
+    return with_backward_pass(forward=forward, backward=backward, plain=plain)(operands, masks)

@@ -1,0 +1,37 @@
+"""All that is static about a call."""
+
+import dataclasses
+import itertools
+
+from rnnkit.backends import Recurrence
+
+Slot = tuple[int, int]
+"""The numbers of a layer and of one of its directions."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What happens in a back end's loop and around it. Equal plans share one compiled program.
+
+    The rates are those in force, so a deterministic call has only zoneout, which takes its expectation.
+    """
+
+    recurrence: Recurrence
+    implementation: str
+    directions: tuple[tuple[str, bool], ...]
+    """The name of each direction's parameters, and whether it runs in reverse."""
+    input_rates: tuple[float, ...]
+    """The dropout rate on the input of each layer."""
+    per_sequence: bool
+    """Whether the masks on those inputs last for a segment."""
+    weight_dropout_rate: float
+    by_example: bool
+    """Whether the layer has masks that differ from one example to the next."""
+    checkpoint_every: int | None
+    audit_site: str | None
+    """The caller's line, during an audit."""
+
+    @property
+    def slots(self) -> list[Slot]:
+        """In the order of a carry's states."""
+        return list(itertools.product(range(len(self.input_rates)), range(len(self.directions))))
