@@ -42,11 +42,11 @@ class Operands(NamedTuple):
 class StepMasks(NamedTuple):
     """What happens to each row at each step. A single step's masks lack the time axis."""
 
-    mask: Bool[Array, "time *batch"] | None
+    mask: Bool[Array, " time *batch"] | None
     """False: the step leaves the state as it is."""
-    resets: Bool[Array, "time *batch"] | None
+    resets: Bool[Array, " time *batch"] | None
     """True: the state is reset before the step, in the order that steps are run."""
-    cuts: Bool[Array, "time *batch"] | None = None
+    cuts: Bool[Array, " time *batch"] | None = None
     """True: no gradient reaches the state from before the step."""
     recurrent_keep: Bool[Array, "time *batch features"] | None = None
     """False: this unit of `h` is dropped from the recurrent matmul."""
@@ -90,7 +90,7 @@ class Recurrence:
         """What is returned for every step: `h`, or the whole state."""
         return state if self.return_states else state["h"]
 
-    def by_name(self, outputs: Any) -> dict[str, Any]:
+    def output_parts(self, outputs: Any) -> dict[str, Any]:
         """`outputs` as parts of the state."""
         return outputs if self.return_states else {"h": outputs}
 
@@ -101,7 +101,8 @@ class Recurrence:
         """The cell's `prepare`, for `x @ kernel` as one array or as one for each gate."""
         by_gate = len(products) == self.cell.gates
         gates = products if by_gate else self.split_gates(*products)
-        prepared = tuple(self.cell.prepare(gates, spread_over_rows(vectors, gates[0]), ops))
+        with checks.explaining_unknown_names(self.cell, vectors):
+            prepared = tuple(self.cell.prepare(gates, spread_over_rows(vectors, gates[0]), ops))
         checks.check_prepared(self.cell, gates, prepared)
         if all(new is old for new, old in zip(prepared, gates, strict=True)):
             return products
@@ -123,7 +124,8 @@ class Recurrence:
             assert reset_to is not None
             state = _select_rows(now.resets, reset_to, state)
         dropping = None if now.recurrent_keep is None else _DroppingOps(ops, self, now.recurrent_keep)
-        updated = self.cell.update(dict(state), inputs, vectors, cast(Ops, dropping or ops))
+        with checks.explaining_unknown_names(self.cell, vectors):
+            updated = self.cell.update(dict(state), inputs, vectors, cast(Ops, dropping or ops))
         checks.check_update(self.cell, state, updated)
         if dropping:
             dropping.check_used()

@@ -1,7 +1,9 @@
 """Refuses a cell that breaks a rule of `Cell`, with an error that names the rule."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 from jax import Array
@@ -45,6 +47,19 @@ def check_arranged(cell: Cell, weights: Weights) -> None:
         raise ValueError(
             f"{type(cell).__name__}.arrange must return arrays of one or two axes, unlike {wrong}"
         )
+
+
+@contextlib.contextmanager
+def explaining_unknown_names(cell: Cell, vectors: Weights) -> Iterator[None]:
+    """Says what a cell can read, in place of the bare `KeyError` for something else."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(
+            f"{type(cell).__name__} reads {error}, but vectors has {list(vectors)} and the state has "
+            f"{list(cell.state_features())}. A matrix is reached only through ops.dot, the layer applies "
+            "'kernel' and 'bias' itself, and use_bias=False removes the other biases: use vectors.get."
+        ) from error
 
 
 def check_prepared(cell: Cell, products: Gates, prepared: Gates) -> None:

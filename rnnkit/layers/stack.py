@@ -62,7 +62,7 @@ def run(
                 _operands(*weights[slot], states[slot], xs),
                 _step_masks(plan, slot, timeline, examples),
             )
-            hs.append(recurrence.by_name(outputs)["h"])
+            hs.append(recurrence.output_parts(outputs)["h"])
             if recurrence.return_states:
                 history[slot] = outputs
         xs = jnp.concatenate(hs, axis=-1)

@@ -42,7 +42,7 @@ def with_backward_pass(
     # Each rule takes its values from the function itself: under vmap, JAX assumes that the two put the mapped
     # axis in the same place.
     taped = jax.custom_jvp(lambda operands, constants: forward(operands, constants, taped=True))
-    vjp = jax.custom_jvp(lambda known, d_outputs: backward(*known, d_outputs))
+    vjp = jax.custom_jvp(lambda known, d_outputs: backward(known[0], known[1], known[2], d_outputs))
     function = jax.custom_jvp(lambda operands, constants: forward(operands, constants, taped=False)[0])
 
     @taped.defjvp

@@ -89,7 +89,7 @@ def backward(
 ) -> Operands:
     """The cotangents of the operands."""
     recurrence, program = step.recurrence, step.program(derivative=True)
-    d_state, d_outputs = d_results[0], recurrence.by_name(d_results[1])
+    d_state, d_outputs = d_results[0], recurrence.output_parts(d_results[1])
     matmul, axis, xs = recurrence.matmul.for_cotangents(), recurrence.time_axis, operands.xs
     constants, residuals, d_arguments = _constants(operands), _residuals(program), program.d_arguments
     matrices, multiply = matmul.round(recurrence.matmul.round(operands.matrices)), matmul.transposed

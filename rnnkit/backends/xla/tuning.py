@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
     """Whether to copy weights into the forms that XLA's CPU kernels prefer."""
 
     def window_length(self, recurrence: Recurrence, xs: Array) -> int:
-        """A number of steps that is large enough for efficient matmuls, and small enough for small buffers."""
+        """Enough steps for efficient matmuls, and few enough for small buffers."""
         steps, rows = xs.shape[recurrence.time_axis], math.prod(xs.shape[:-1])
         if not isinstance(rows, int):  # A symbolic batch size, under jax.export.
             return steps
