@@ -1,13 +1,10 @@
 """The one choice of the back end that a call takes, and why the others were passed over."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-
-from rnnkit.backends import cudnn, machine, pallas, reference, xla
+from rnnkit.backends import cudnn, explanation, machine, native, pallas, reference, xla
+from rnnkit.backends.explanation import Choice
 from rnnkit.backends.interface import Recurrence, Refusal, Run, with_zeroed_padding
 from rnnkit.core.validation import Shape
 
@@ -31,35 +28,13 @@ BACKENDS = {  # In order of preference.
         f"{_UNVERIFIED}, and supports neither vmap, sharding nor second derivatives",
     ),
     "pallas": Backend(with_zeroed_padding(pallas.run), pallas.refusal, _UNVERIFIED, "cuda"),
+    "native": Backend(native.run, native.refusal, native.NEVER_DEFAULT),
     "xla": Backend(with_zeroed_padding(xla.run)),
     "reference": Backend(
         with_zeroed_padding(reference.run),
         never_default="it is the slowest, and meant for checking the others",
     ),
 }
-
-
-class Choice(NamedTuple):
-    """The path that one call takes."""
-
-    implementation: str
-    passed_over: dict[str, str]
-    """For each other path, why not."""
-
-    def __str__(self) -> str:
-        return "\n  ".join(
-            [self.implementation, *(f"not {name}: {why}" for name, why in self.passed_over.items())]
-        )
-
-
-@dataclasses.dataclass(eq=False)
-class _Question:
-    """Each is a new cache key for `jit`, so that the calls inside a jitted function are traced again."""
-
-    choices: list[Choice] = dataclasses.field(default_factory=list)
-
-
-_question = jax.make_user_context(default_value=None)
 
 
 def choose(implementation: str | None, recurrence: Recurrence, shape: Shape) -> str:
@@ -78,9 +53,7 @@ def choose(implementation: str | None, recurrence: Recurrence, shape: Shape) -> 
             return f"the layer asks for {implementation}"
         return BACKENDS[name].never_default or f"{preferred} is preferred"
 
-    if _question.value is not None:
-        passed_over = {name: why_not(name) for name in BACKENDS if name != chosen}
-        _question.value.choices.append(Choice(chosen, passed_over))
+    explanation.note(lambda: Choice(chosen, {name: why_not(name) for name in BACKENDS if name != chosen}))
     return chosen
 
 
@@ -99,14 +72,3 @@ def _nothing_to_tune(name: str, shape: Shape, steps: int) -> str | None:
     if name == "xla" and not isinstance(steps, int):
         return "a symbolic length cannot be cut into windows"
     return "a single step has no loop to tune" if name == "xla" and steps == 1 else None
-
-
-def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
-    """The path that each layer takes in `function(*args, **kwargs)`, in the order traced. Nothing is run.
-
-    `function` may be a layer's `apply`, or a whole model. `args` may be `jax.ShapeDtypeStruct`s.
-    """
-    question = _Question()
-    with _question(question):
-        jax.eval_shape(functools.partial(function, **kwargs), *args)
-    return question.choices

@@ -69,11 +69,18 @@ class Recurrence:
     time_axis: int
     """Of the inputs and the outputs."""
     reverse: bool = False
+    use_bias: bool = True
+    draws_masks: bool = False
+    """Whether the call has a key for dropout."""
+    is_sharded: bool = False
+    """Whether the types of its arrays show that the compiler splits the call over several devices."""
+    named_path: bool = False
+    """Whether the layer asks for its back end by name, so that no other may stand in."""
     _: dataclasses.KW_ONLY
     resets: bool = False
     recurrent_dropout_rate: float = 0.0
     zoneout_rate: float = 0.0
-    """Without `StepMasks.zoneout_keep`, the state takes its expectation."""
+    """Without `draws_masks`, the state takes its expectation."""
     truncate_every: int | None = None
     return_states: bool = False
 

@@ -34,6 +34,15 @@ def manual_axes() -> tuple[str, ...]:
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def is_split(tree: PyTree[Array]) -> bool:
+    """Whether any of these arrays is on a mesh of several devices, besides the axes of a `shard_map`."""
+    if jax.device_count() == 1:
+        return False
+    meshes = {jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)}
+    meshes.add(jax.sharding.get_abstract_mesh())
+    return any(n > 1 and axis not in mesh.manual_axes for mesh in meshes for axis, n in mesh.shape.items())
+
+
 def spec_of(array: Array) -> tuple[Any, ...]:
     """For each axis, the explicit mesh axes that it is split over."""
     return tuple(jax.typeof(array).sharding.spec)

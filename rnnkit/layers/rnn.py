@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Integer, PRNGKeyArray, Real
 from rnnkit import backends, parameters
 from rnnkit.carry import Carry, check_carry, fresh_carry, placed_like
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks
-from rnnkit.core import callers, validation
+from rnnkit.core import callers, sharding, validation
 from rnnkit.core.precision import Matmul, accumulation_dtype, common_dtype, enabled
 from rnnkit.core.validation import Lists
 from rnnkit.layers import dropout
@@ -54,8 +54,8 @@ class RNN:
             Sums, gates and state are always float32 or wider.
         param_dtype: The type that `init` gives the parameters.
         precision: The matmul precision, as in `jax.lax.dot_general`.
-        implementation: `"xla"`, `"pallas"`, `"cudnn"` or `"reference"` runs that path, or raises with the
-            reason. None picks the fastest verified one.
+        implementation: `"native"`, `"xla"`, `"pallas"`, `"cudnn"` or `"reference"` runs that path, or raises
+            with the reason. None picks the fastest verified one.
     """
 
     cell: Cell
@@ -306,6 +306,10 @@ class RNN:
             self.cell,
             Matmul(operand, accumulator, self.precision),
             time_axis,
+            use_bias=bool(self.use_bias),
+            draws_masks=drops,
+            is_sharded=sharding.is_split(call),
+            named_path=self.implementation is not None,
             resets=call.resets is not None,
             recurrent_dropout_rate=drops * float(self.recurrent_dropout_rate),
             zoneout_rate=float(self.zoneout_rate),

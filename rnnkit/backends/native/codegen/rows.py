@@ -1,0 +1,264 @@
+"""What both kernels do around a step: their tasks, and the loops over a block of rows."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from rnnkit.backends.native.codegen import matmul, threads
+from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Code, Int, Integer, Variable
+from rnnkit.backends.native.codegen.expressions import CONSTANTS, Place
+from rnnkit.backends.native.codegen.layout import Layout, Matmul
+from rnnkit.backends.native.codegen.stages import Stage
+from rnnkit.backends.native.plan import Plan
+
+_WORTH_A_HELPER = 100_000  # Of a stage's cost, for each thread.
+
+
+class Scratch(NamedTuple):
+    """Working memory from XLA, one of each for every worker."""
+
+    state: Any
+    step: Any
+    window: Any
+    inputs: Any
+    """A window's real steps of `xs`, one after the other."""
+    real: Any
+    """The numbers, within the block, of the rows for which the current step is real."""
+    d_state: Any = None
+
+
+class Buffer:
+    """An array of the call. Its first axis counts members or workers, or has size 1 if they share it."""
+
+    def __init__(self, code: Code, job: Int, number: int) -> None:
+        self._code, self._job, self._number = code, job, number
+
+    @property
+    def stride(self) -> Int:
+        plan = threads.buffer(self._code, self._job, 0)
+        return self._code.word(plan + 8 * (len(Plan._fields) + self._number))
+
+    def __getitem__(self, index: Integer) -> Int:
+        return threads.buffer(self._code, self._job, 1 + self._number) + index * self.stride
+
+
+class Row(NamedTuple):
+    """One row of the block at one step."""
+
+    local: Int
+    """Its number in the block."""
+    number: Int
+    """Its number in the batch."""
+    time: Int
+
+
+class Kernel(abc.ABC):
+    """Writes a kernel whose arguments and results form the pytree `tree`."""
+
+    backward: bool
+
+    def __init__(self, code: Code, layout: Any, tree: PyTreeDef) -> None:
+        self.code, self.layout, self._tree = code, layout, tree
+        threads.define_handler(code, self._task)
+
+    @abc.abstractmethod
+    def run_group(self, arguments: Any, results: Any) -> None:
+        """Takes this task's rows through all steps. The trees hold `Buffer`s."""
+
+    def finish(self, results: Any, member: Int, part: Int) -> None:  # noqa: B027
+        """A task of the last phase."""
+
+    def _task(self, job: Int, number: Int, worker: Int) -> None:
+        code, self.job = self.code, job
+        buffers = [Buffer(code, job, index) for index in range(self._tree.num_leaves)]
+        arguments, (results, packed, scratch) = jax.tree.unflatten(self._tree, buffers)
+        address = threads.buffer(code, job, 0)
+        plan = self.plan = Plan(*(code.word(address + 8 * index) for index in range(len(Plan._fields))))
+        operands, masks = arguments[:2]
+        sources = operands.matrices | {"kernel": operands.kernel}
+        with code.when(number < plan.packs):
+            member, part = number // plan.parts, (number % plan.parts, plan.parts)
+            for name, copy in packed.items():
+                with code.when((member == 0) | (copy.stride != 0)):
+                    matmul.pack(
+                        code, copy[member], sources[name][member], self.shape(name), part, self.backward
+                    )
+            code.leave()
+        with code.when(number >= plan.runs):
+            self.finish(results, (number - plan.runs) // plan.parts, (number - plan.runs) % plan.parts)
+            code.leave()
+        self.member, self.group = (number - plan.packs) // plan.groups, (number - plan.packs) % plan.groups
+        self.operands, self.masks = self.of_member((operands, masks))
+        self.scratch = jax.tree.map(lambda buffer: buffer[worker], scratch)
+        self.matrices = {}
+        for name, copy in packed.items():
+            rows, columns = self.shape(name)
+            stored = matmul.in_place(code, sources[name][self.member], 4 * columns)
+            both = zip(
+                matmul.packed(code, copy[self.member], columns if self.backward else rows),
+                stored,
+                strict=True,
+            )
+            self.matrices[name] = matmul.Right(*(code.select(plan.packs, *pair) for pair in both))
+        self.run_group(arguments, results)
+
+    def shape(self, name: str) -> tuple[Integer, ...]:
+        return (
+            (self.plan.in_features, self.layout.signature.gates)
+            if name == "kernel"
+            else self.layout.shapes[name]
+        )
+
+    def of_member(self, buffers: Any) -> Any:
+        return jax.tree.map(lambda buffer: buffer[self.member], buffers)
+
+    @contextlib.contextmanager
+    def each_block(self) -> Iterator[None]:
+        plan = self.plan
+        rows = (plan.rows - self.group + plan.groups - 1) // plan.groups
+        with self.code.loop(0, rows, plan.block_rows) as first:
+            self._first_row, self._rows = (
+                self.group + first * plan.groups,
+                self.code.minimum(rows - first, plan.block_rows),
+            )
+            yield
+
+    def row(self, local: Int, step: Integer) -> Row:
+        time = self.code.select(self.plan.reverse, self.plan.steps - 1 - step, step)
+        return Row(local, self._first_row + local * self.plan.groups, time)
+
+    @contextlib.contextmanager
+    def each_row(self, step: Integer = 0) -> Iterator[Row]:
+        with self.code.loop(0, self._rows) as local:
+            yield self.row(local, step)
+
+    def when_set(self, flags: Int | None, row: Row, action: Callable[[], object]) -> None:
+        """Runs `action` if the call has these flags, and this row's is set."""
+        if flags is not None:
+            with self.code.when(self.code.word(flags + self._in_masks(row), BYTE)):
+                action()
+
+    def real_or_padding(
+        self, row: Row, real: Callable[[], object], padding: Callable[[], object] = lambda: None
+    ) -> None:
+        if self.masks.mask is None:
+            real()
+            return
+        with self.code.either(self.code.word(self.masks.mask + self._in_masks(row), BYTE)) as (
+            is_real,
+            is_padding,
+        ):
+            with is_real:
+                real()
+            with is_padding:
+                padding()
+
+    def select_real(self, row: Row, count: Variable) -> Int:
+        """Adds a row to those that the step runs, and gives the address of its "step" area."""
+        index = count.value
+        self.code.store(self.scratch.real + 8 * index, row.local)
+        count.value = index + 1
+        return self.area("step", index)
+
+    def area(self, name: str, index: Integer) -> Int:
+        return getattr(self.scratch, name) + index * self.layout.memory.pitch(name)
+
+    def each_part(self, area: Int, arrays: dict[str, Int], index: Int) -> Iterator[tuple[Int, Int, int]]:
+        """For each part of the state that `arrays` has: its address in an area, that in row `index`, its width."""
+        for name, array in arrays.items():
+            width = self.layout.widths[name]
+            yield area + 4 * self.layout.state[name].offset, array + index * (4 * width), width
+
+    def load_state(self, area: Int, arrays: dict[str, Int], index: Int) -> None:
+        for ours, theirs, width in self.each_part(area, arrays, index):
+            self.code.copy(ours, theirs, 4 * width)
+
+    def store_state(self, area: Int, arrays: dict[str, Int], index: Int) -> None:
+        for ours, theirs, width in self.each_part(area, arrays, index):
+            self.code.copy(theirs, ours, 4 * width)
+
+    def copy_state(self, to: Int, source: Int) -> None:
+        self.code.copy(to, source, 4 * self.layout.memory.size("state"))
+
+    def reset(self, row: Row) -> None:
+        state = self.area("state", row.local)
+        self.when_set(
+            self.masks.resets, row, lambda: self.load_state(state, self.operands.reset_to, row.number)
+        )
+
+    def sequence_index(self, row: Row) -> Int:
+        return row.number * self.plan.row_stride + row.time * self.plan.time_stride
+
+    def checkpoint_index(self, row: Row, step: Int) -> Int:
+        """The row of the kept states that holds the state before this step."""
+        plan = self.plan
+        return row.number * ((plan.steps + plan.interval - 1) // plan.interval) + step // plan.interval
+
+    def gather_input(self, row: Row, entry: Int) -> None:
+        x = self.operands.xs + self.sequence_index(row) * self.plan.in_features * 4
+        self.code.copy(self.scratch.inputs + entry * self.plan.in_pitch, x, 4 * self.plan.in_features)
+
+    def write_stage(
+        self, stage: Stage, row: Row, areas: dict[Hashable, Int], residuals: Int | None, outputs: Any
+    ) -> None:
+        """A stage's code for one row. `areas` has those that belong to the kernel."""
+        layout: Layout = self.layout
+
+        def address(area: Hashable) -> Int:
+            kind, name = area if isinstance(area, tuple) else (area, "h")
+            if kind == "residuals":
+                return residuals + (row.number * self.plan.steps + row.time) * (4 * layout.residual_size)
+            if kind == "outputs":
+                return outputs[name] + self.sequence_index(row) * (4 * layout.widths[name])
+            if kind in ("recurrent_keep", "zoneout_keep"):
+                keep = (
+                    self.masks.recurrent_keep if kind == "recurrent_keep" else self.masks.zoneout_keep[name]
+                )
+                return keep + self._in_masks(row) * layout.widths[name]
+            if kind == CONSTANTS:
+                return self.code.table(FLOAT, layout.expressions.constants)
+            return (
+                self.operands.vectors[name]
+                if kind == "vectors"
+                else self.operands.bias
+                if kind == "bias"
+                else areas[kind]
+            )
+
+        stage.emit(self.code, address)
+
+    def run_step(
+        self, step: Int, count: Int, entry: Int, states: Int, residuals: Int | None, outputs: Any
+    ) -> None:
+        """Runs the layout's work on the `count` selected rows, whose "window" areas start at `entry`."""
+        code, pitch = self.code, self.layout.memory.pitch
+
+        def rows_at(place: Place) -> tuple[Int, int]:
+            first = self.area(str(place.area), entry if place.area == "window" else 0)
+            return first + 4 * place.offset, pitch(place.area)
+
+        def run_stage(first: Int, stop: Int) -> None:
+            with code.loop(first, stop) as index:
+                row = self.row(code.word(self.scratch.real + 8 * index), step)
+                areas: Any = {"step": self.area("step", index), "window": self.area("window", entry + index)}
+                self.write_stage(
+                    work, row, areas | {"state": states + row.local * pitch("state")}, residuals, outputs
+                )
+
+        with code.when(count):
+            for work in self.layout.work:
+                if isinstance(work, Matmul):
+                    terms, columns = self.shape(work.name)[:: -1 if self.backward else 1]
+                    left, out = matmul.Left(*rows_at(work.source)), matmul.Result(*rows_at(work.result))
+                    matmul.multiply(
+                        code, self.job, (count, columns, terms), left, self.matrices[work.name], out, step & 1
+                    )
+                elif work.cost:
+                    threads.share(code, self.job, count, count * work.cost // _WORTH_A_HELPER, run_stage)
+
+    def _in_masks(self, row: Row) -> Int:
+        return row.time * self.plan.rows + row.number

@@ -1,0 +1,198 @@
+"""Turns the expressions between two matmuls, a stage, into vector loops over one row."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from llvmlite import ir
+
+from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, INT32, Code, Int, Variable
+from rnnkit.backends.native.codegen.elementwise import RULES, Vector
+from rnnkit.backends.native.codegen.expressions import Expression, Pieces, Place
+
+# A reduction keeps this many partial results on every processor, so that its order is always the same.
+_REDUCTION_LANES = 16
+_NEUTRAL = {"add": 0.0, "max": -math.inf, "min": math.inf}
+_WORTH_STORING = 3  # A cheaper expression is computed again where a later loop needs it.
+
+
+class Memory:
+    """Hands out places in the areas that a kernel lays out itself, and remembers what is stored at them."""
+
+    def __init__(self) -> None:
+        self._sizes: collections.Counter[Hashable] = collections.Counter()
+        self.owners: dict[tuple[Expression, int], _Loop] = {}
+        """The loop that first computes an expression of a length."""
+
+    def allocate(self, area: Hashable, length: int) -> Place:
+        place = Place(area, self._sizes[area])
+        self._sizes[area] += length + -length % 16
+        return place
+
+    def size(self, area: Hashable) -> int:
+        return self._sizes[area]
+
+    def pitch(self, area: Hashable) -> int:
+        """Bytes from one row's area to the next. An odd number of cache lines spreads rows over the cache."""
+        return 4 * (self._sizes[area] | 16)
+
+
+@dataclasses.dataclass(eq=False)
+class _Loop:
+    length: int
+    area: Hashable
+    stores: list[tuple[Expression, Place]] = dataclasses.field(default_factory=list)
+    reductions: list[tuple[Expression, Place]] = dataclasses.field(default_factory=list)
+    kept: dict[Expression, Place] = dataclasses.field(default_factory=dict)
+    """What it stores for later loops."""
+    reloads: dict[Expression, Place] = dataclasses.field(default_factory=dict)
+    """What it reads from earlier loops."""
+
+
+class Stage:
+    """Writes arrays of one row. Stages must be made in the order in which they run, and all before `emit`.
+
+    Args:
+        area: Where it keeps what later loops and stages read.
+    """
+
+    def __init__(self, memory: Memory, area: Hashable, writes: list[tuple[Pieces, Place]]) -> None:
+        self._memory, self._area = memory, area
+        self._loops: dict[tuple[int, int], _Loop] = {}
+        self._level = functools.cache(self._find_level)
+        for pieces, place in writes:
+            for length, expression in pieces:
+                self._loop(self._level(expression), length).stores.append((expression, place))
+                place = place.after(length)
+        self._loops = dict(sorted(self._loops.items()))
+        self.cost = 0
+        """Roughly the instructions for one row, were they scalar."""
+        for loop in self._loops.values():
+            for expression, _ in loop.stores:
+                self._claim(expression, loop)
+            for reduction, _ in loop.reductions:
+                self._claim(reduction.operands[0], loop)
+            self.cost += loop.length * sum(1 + expression.cost for expression, _ in loop.stores)
+
+    def _loop(self, level: int, length: int) -> _Loop:
+        return self._loops.setdefault((level, length), _Loop(length, self._area))
+
+    def _find_level(self, expression: Expression) -> int:
+        """How many reductions of this stage must finish, one after the other, before the expression."""
+        if (expression, 0) in self._memory.owners:
+            return 0
+        level = max(map(self._level, expression.operands), default=0)
+        if expression.operation != "reduce":
+            return level
+        loop = self._memory.owners[expression, 0] = self._loop(level, expression.detail[1])
+        loop.kept[expression] = self._memory.allocate(self._area, 1)
+        loop.reductions.append((expression, loop.kept[expression]))
+        return level + 1
+
+    def _claim(self, expression: Expression, loop: _Loop) -> None:
+        """Has `loop` compute an expression, or read it from the earlier loop that does."""
+        if expression.is_uniform or self._memory.owners.get(key := (expression, loop.length)) is loop:
+            return
+        owner = self._memory.owners.setdefault(key, loop)
+        if owner is loop or expression.is_bool or expression.cost < _WORTH_STORING:
+            for operand in expression.operands:
+                self._claim(operand, loop)
+            return
+        if expression not in owner.kept:
+            stored = (at for x, at in owner.stores if x is expression and at.area == owner.area)
+            if (place := next(stored, None)) is None:
+                place = self._memory.allocate(owner.area, loop.length)
+                owner.stores.append((expression, place))
+            owner.kept[expression] = place
+        loop.reloads[expression] = owner.kept[expression]
+
+    def emit(self, code: Code, area: Callable[[Hashable], Int]) -> None:
+        """Writes the code for one row. `area` gives the address of each of its areas."""
+        areas: dict[Hashable, Int] = {}
+        for loop in self._loops.values():
+            roots = [*loop.stores, *loop.reductions]
+            places = [place for _, place in roots] + [*loop.reloads.values()]
+            places += [owner.kept[x] for (x, length), owner in self._memory.owners.items() if not length]
+            names = {place.area for place in places}.union(*(expression.areas for expression, _ in roots))
+            areas |= {name: area(name) for name in sorted(names - areas.keys(), key=str)}
+            _LoopWriter(code, self._memory, loop, areas).write()
+
+
+class _LoopWriter:
+    def __init__(self, code: Code, memory: Memory, loop: _Loop, areas: dict[Hashable, Int]) -> None:
+        self._code, self._memory, self._loop, self._areas = code, memory, loop, areas
+        self._lanes = _REDUCTION_LANES if loop.reductions else code.target.lanes
+        self._zero = Vector(code, ir.VectorType(FLOAT, self._lanes)(None))
+
+    def write(self) -> None:
+        code, loop = self._code, self._loop
+        rules = [reduction.detail[0] for reduction, _ in loop.reductions]
+        totals = [Variable(code, self._zero.like(_NEUTRAL[rule]).value) for rule in rules]
+        roots = [expression for expression, _ in loop.stores] + [x.operands[0] for x, _ in loop.reductions]
+        uniforms: dict[Expression, Vector] = {}
+        for expression in self._uniform_parts(roots):
+            self._evaluate(expression, uniforms, None, None)
+
+        def body(first: Int, mask: ir.Value | None) -> None:
+            known = dict(uniforms)
+            values = [self._evaluate(expression, known, first, mask) for expression in roots]
+            for (_, place), value in zip(loop.stores, values, strict=False):
+                code.store(self._address(place) + 4 * first, value.value, mask)
+            for rule, total, value in zip(rules, totals, values[len(loop.stores) :], strict=True):
+                before = Vector(code, total.value)
+                after = RULES[rule](before, value)
+                total.value = (after if mask is None else before.replace(Vector(code, mask), after)).value
+
+        code.each_vector(loop.length, self._lanes, body)
+        for rule, total, (_, place) in zip(rules, totals, loop.reductions, strict=True):
+            value = total.value
+            while (half := value.type.count // 2) > 0:
+                halves = (Vector(code, code.shuffle(value, value, range(at, at + half))) for at in (0, half))
+                value = RULES[rule](*halves).value
+            code.store(self._address(place), code.emit.extract_element(value, INT32(0)))
+
+    def _uniform_parts(self, roots: list[Expression]) -> list[Expression]:
+        """What can be computed before the loop."""
+        seen, pending = {}, list(roots)
+        while pending:
+            if (expression := pending.pop()) not in seen and expression not in self._loop.reloads:
+                seen[expression] = True
+                pending += () if expression.is_uniform else expression.operands
+        return [expression for expression in seen if expression.is_uniform]
+
+    def _evaluate(
+        self, expression: Expression, known: dict[Expression, Vector], first: Any, mask: Any
+    ) -> Vector:
+        if expression not in known:
+            operation, place = expression.operation, self._loop.reloads.get(expression, expression.detail)
+            if operation == "reduce":
+                place = self._memory.owners[expression, 0].kept[expression]
+            if isinstance(place, Place):
+                value = self._load(place, expression, first, mask)
+            elif operation == "number":
+                value = self._zero.like(float.fromhex(expression.detail))
+                value = value.differs(0) if expression.is_bool else value
+            else:
+                value = RULES[operation](
+                    *(self._evaluate(x, known, first, mask) for x in expression.operands)
+                )
+            known[expression] = value
+        return known[expression]
+
+    def _load(self, place: Place, expression: Expression, first: Int, mask: ir.Value | None) -> Vector:
+        code, (kind, size) = self._code, (BYTE, 1) if expression.is_bool else (FLOAT, 4)
+        if expression.is_uniform:
+            value = code.splat(code.load(self._address(place, size), kind), self._lanes)
+        else:
+            value = code.load(
+                self._address(place, size) + size * first, ir.VectorType(kind, self._lanes), mask
+            )
+        return Vector(
+            code, code.emit.icmp_unsigned("!=", value, value.type(None)) if expression.is_bool else value
+        )
+
+    def _address(self, place: Place, size: int = 4) -> Int:
+        return self._areas[place.area] + size * place.offset

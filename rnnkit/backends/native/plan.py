@@ -1,0 +1,101 @@
+"""How a call is cut into tasks, blocks of rows and windows of time: one function of its sizes and the pool.
+
+No choice here changes an output's bits. Those of the weight gradients follow the groups and the windows.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+TILE_ROWS = 6
+"""The most rows that the matmul multiplies at once."""
+
+_WORTH_A_THREAD = 2_000_000  # Multiply-adds. Fewer take about as long as waking the thread.
+_IN_CACHE = 2**17  # Floats. Recurrent matrices up to this size stay in a core's own cache.
+_BLOCK_ROWS, _WIDE_BLOCK_ROWS = 24, 96  # Larger matrices need more rows to repay reading them.
+_FORWARD_ENTRIES, _BACKWARD_ENTRIES = 96, 192  # Steps times rows in a window.
+_SHORTEST_INTERVAL = 8
+
+
+class Sizes(NamedTuple):
+    members: int
+    """Independent layers that run in one call, as under `vmap` over parameters."""
+    steps: int
+    rows: int
+    in_features: int
+    gates: int
+    """The columns of the input kernel."""
+    recurrent: int
+    """The elements of the matrices that one step multiplies by."""
+
+
+class Plan(NamedTuple):
+    """What a kernel reads when it runs: integers here, and `builder.Int`s while its code is written."""
+
+    workers: Any
+    packs: Any
+    """The tasks up to this number pack the matrices. With none, they are read where they are."""
+    runs: Any
+    """Then each task up to this number runs one group of one member's rows through all steps."""
+    tasks: Any
+    """The rest add up the groups' weight gradients."""
+    parts: Any
+    """The tasks for each member in the first and last phase."""
+    groups: Any
+    """Row r belongs to group r % groups, which balances a batch that is sorted by length."""
+    block_rows: Any
+    """A group runs this many rows at a time."""
+    window: Any
+    """The steps whose inputs are projected at once, or whose weight gradients are formed at once."""
+    interval: Any
+    """The steps between the states that the forward pass keeps. It is the backward pass's window."""
+    steps: Any
+    rows: Any
+    in_features: Any
+    in_pitch: Any
+    """Bytes from one row of a window's inputs to the next."""
+    row_stride: Any
+    time_stride: Any
+    """With `row_stride`: where a step of a row lies in the inputs and outputs."""
+    reverse: Any
+
+
+def interval(sizes: Sizes, cores: int) -> int:
+    return min(sizes.steps, max(_SHORTEST_INTERVAL, _BACKWARD_ENTRIES // _split(sizes, cores, True)[2]))
+
+
+def make(sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major: bool, reverse: bool) -> Plan:
+    members, steps, rows, in_features, _, _ = sizes
+    workers, groups, block_rows = _split(sizes, cores, backward)
+    parts = math.ceil(workers / members)
+    packs = members * parts if backward or steps * math.ceil(rows / TILE_ROWS) >= 8 else 0
+    runs = packs + members * groups
+    return Plan(
+        workers,
+        packs,
+        runs,
+        runs + (members * parts if backward and groups > 1 else 0),
+        parts,
+        groups,
+        block_rows,
+        interval if backward else min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),
+        interval,
+        steps,
+        rows,
+        in_features,
+        4 * (in_features + -in_features % 16 | 16),
+        *((1, rows) if time_major else (steps, 1)),
+        int(reverse),
+    )
+
+
+def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
+    """The workers, the groups of each member, and the rows of a block."""
+    # A gate's activation takes about as long as 32 multiply-adds, and a lone row as long as three.
+    per_row = sizes.recurrent + (sizes.in_features + 32) * sizes.gates
+    work = sizes.members * sizes.steps * max(sizes.rows, 3) * per_row * (2 if backward else 1)
+    workers = max(1, min(cores, work // _WORTH_A_THREAD))
+    # Workers without a group help with the columns of each matmul, and so read only their part of a matrix.
+    is_wide = sizes.recurrent > _IN_CACHE
+    groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // (_BLOCK_ROWS if is_wide else 1)))
+    rows = math.ceil(sizes.rows / groups)
+    return workers, groups, math.ceil(rows / math.ceil(rows / (_WIDE_BLOCK_ROWS if is_wide else _BLOCK_ROWS)))
