@@ -31,7 +31,7 @@ def pytest_runtest_protocol(item):
     return (yield)
 
 
-@pytest.fixture(params=["reference", "xla"])
+@pytest.fixture(params=["reference", "xla", "native"])
 def implementation(request):
     return request.param
 

@@ -111,19 +111,14 @@ class Stage:
 
     def emit(self, code: Code, area: Callable[[Hashable], Int]) -> None:
         """Writes the code for one row. `area` gives the address of each of its areas."""
-        areas: dict[Hashable, Int] = {}
+        area = functools.cache(area)
         for loop in self._loops.values():
-            roots = [*loop.stores, *loop.reductions]
-            places = [place for _, place in roots] + [*loop.reloads.values()]
-            places += [owner.kept[x] for (x, length), owner in self._memory.owners.items() if not length]
-            names = {place.area for place in places}.union(*(expression.areas for expression, _ in roots))
-            areas |= {name: area(name) for name in sorted(names - areas.keys(), key=str)}
-            _LoopWriter(code, self._memory, loop, areas).write()
+            _LoopWriter(code, self._memory, loop, area).write()
 
 
 class _LoopWriter:
-    def __init__(self, code: Code, memory: Memory, loop: _Loop, areas: dict[Hashable, Int]) -> None:
-        self._code, self._memory, self._loop, self._areas = code, memory, loop, areas
+    def __init__(self, code: Code, memory: Memory, loop: _Loop, area: Callable[[Hashable], Int]) -> None:
+        self._code, self._memory, self._loop, self._area = code, memory, loop, area
         self._lanes = _REDUCTION_LANES if loop.reductions else code.target.lanes
         self._zero = Vector(code, ir.VectorType(FLOAT, self._lanes)(None))
 
@@ -132,6 +127,9 @@ class _LoopWriter:
         rules = [reduction.detail[0] for reduction, _ in loop.reductions]
         totals = [Variable(code, self._zero.like(_NEUTRAL[rule]).value) for rule in rules]
         roots = [expression for expression, _ in loop.stores] + [x.operands[0] for x, _ in loop.reductions]
+        places = [*(place for _, place in loop.stores), *loop.reloads.values()]
+        for area in sorted({place.area for place in places}.union(*(x.areas for x in roots)), key=str):
+            self._area(area)  # Each address is computed once, before the loop.
         uniforms: dict[Expression, Vector] = {}
         for expression in self._uniform_parts(roots):
             self._evaluate(expression, uniforms, None, None)
@@ -195,4 +193,4 @@ class _LoopWriter:
         )
 
     def _address(self, place: Place, size: int = 4) -> Int:
-        return self._areas[place.area] + size * place.offset
+        return self._area(place.area) + size * place.offset
