@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 TILE_ROWS = 6
 """The most rows that the matmul multiplies at once."""
 
+WORTH_A_HELPER = 100_000
+"""The multiply-adds that repay handing them to a thread that is already waiting."""
+
 _WORTH_A_THREAD = 2_000_000  # Multiply-adds. Fewer take about as long as waking the thread.
 _IN_CACHE = 2**17  # Floats. Recurrent matrices up to this size stay in a core's own cache.
 _BLOCK_ROWS, _WIDE_BLOCK_ROWS = 24, 96  # Larger matrices need more rows to repay reading them.
@@ -98,4 +101,6 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     is_wide = sizes.recurrent > _IN_CACHE
     groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // (_BLOCK_ROWS if is_wide else 1)))
     rows = math.ceil(sizes.rows / groups)
+    largest = max(max(rows, 3) * sizes.recurrent, _FORWARD_ENTRIES * sizes.in_features * sizes.gates // 4)
+    workers = min(workers, sizes.members * groups * max(1, largest // WORTH_A_HELPER))
     return workers, groups, math.ceil(rows / math.ceil(rows / (_WIDE_BLOCK_ROWS if is_wide else _BLOCK_ROWS)))

@@ -4,7 +4,9 @@ Each element is summed in one order, whatever the sizes, the vector width and th
 multiply-adds over each block of `_DEPTH` terms, and those blocks from first to last.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -23,12 +25,9 @@ from rnnkit.backends.native.codegen.builder import (
 
 _DEPTH = 256
 _ROWS = plan.TILE_ROWS
-_WIDE_TILES = (
-    (1, 4),
-    (1, 2),
-    (2, 2),
-)  # Rows and panels. With few rows, one panel keeps too few sums in flight.
-_WORTH_A_HELPER = 100_000  # Multiply-adds, for each thread.
+# Rows and panels, for few rows: one panel would keep too few sums in flight. Later ones are preferred.
+_WIDE_TILES = (2, 2), (1, 2), (1, 4)
+_STRETCH = 512  # Columns.
 
 
 class Left(NamedTuple):
@@ -54,6 +53,47 @@ class Result(NamedTuple):
     """Whether the product is added to what is there."""
 
 
+class _Product(NamedTuple):
+    rows: Any
+    columns: Any
+    terms: Any
+    left: Left
+    right: Right
+    out: Result
+
+    @staticmethod
+    def of(fields: Sequence[Any]) -> "_Product":
+        rows, columns, terms = fields[:3]
+        return _Product(rows, columns, terms, Left(*fields[3:6]), Right(*fields[6:9]), Result(*fields[9:]))
+
+    def flat(self) -> tuple[Integer, ...]:
+        return *self[:3], *self.left, *self.right, *self.out
+
+    def some_rows(self, first: Int, stop: Int) -> "_Product":
+        left, out = _moved(self.left, first * self.left.row), _moved(self.out, first * self.out.row)
+        return self._replace(rows=stop - first, left=left, out=out)
+
+    def panels(self, code: Code, first: Int, stop: Int) -> "_Product":
+        width = panel_width(code.target)
+        right, out = _moved(self.right, first * self.right.panel), _moved(self.out, first * (4 * width))
+        return self._replace(
+            columns=code.minimum(stop * width, self.columns) - first * width, right=right, out=out
+        )
+
+    def block(self, code: Code, first: Int) -> "_Product":
+        """The block of terms from `first` on. All but the first block add to the result."""
+        left, right = _moved(self.left, first * self.left.term), _moved(self.right, first * self.right.term)
+        out = self.out._replace(add=first | self.out.add)
+        return self._replace(terms=code.minimum(self.terms - first, _DEPTH), left=left, right=right, out=out)
+
+
+_FIELDS = 12
+
+
+def _moved(matrix: Any, offset: Int) -> Any:
+    return matrix._replace(address=offset + matrix.address)
+
+
 def panel_width(target: Target) -> int:
     """The columns of a tile, whose sums fill three quarters of the registers."""
     return target.lanes * target.registers // 8
@@ -74,7 +114,7 @@ def multiply(
 
     Flipping at every other step finds in the cache what the step before has read last.
     """
-    code.call("multiply", job, *sizes, *left, *right, *out, flip)
+    code.call("multiply", job, flip, *sizes, *left, *right, *out)
 
 
 def pack(
@@ -92,41 +132,39 @@ def define(code: Code) -> None:
         for count in range(vectors + 1)
         for rows in range(1, _ROWS + 1)
     ]
-    _define_multiply(
-        code, tiles, [_define_tile(code, rows, panels * vectors) for rows, panels in _WIDE_TILES]
-    )
+    _define_walk(code, tiles, [_define_tile(code, rows, panels * vectors) for rows, panels in _WIDE_TILES])
+    _define_multiply(code)
     _define_packing(code)
 
 
 def _define_tile(code: Code, rows: int, vectors: int, *, ragged: bool = False) -> str:
-    """A few rows and vectors of the result, summed in registers. A ragged tile has fewer `columns`."""
+    """A few rows and vectors of the result, summed in registers. A ragged tile's last vector is partial.
+
+    With each term it also prefetches one cache line, from `ahead` on in steps of `stride`.
+    """
     lanes, name = code.target.lanes, f"tile_{rows}_{vectors}_{ragged}"
     vector, per_panel = ir.VectorType(FLOAT, lanes), panel_width(code.target) // lanes
-    with code.function(name, 11, private=True) as (terms, columns, *operands):
-        left, right, out = Left(*operands[:3]), Right(*operands[3:6]), Result(*operands[6:])
-        masks = [None] * (vectors - 1) + [
-            code.first_lanes(columns - (vectors - 1) * lanes, lanes) if ragged else None
-        ]
-        sums = {(r, v): Variable(code, vector(None)) for v in range(vectors) for r in range(rows)}
+    fma = functools.partial(code.intrinsic, f"llvm.fma.{suffix(vector)}", vector)
+    with code.function(name, _FIELDS + 2, private=True) as (ahead, stride, *fields):
+        _, columns, terms, left, right, out = _Product.of(fields)
+        last = code.first_lanes(columns - (vectors - 1) * lanes, lanes) if ragged else None
+        masks = [*[None] * (vectors - 1), last]
+        sums = {(r, v): Variable(code, vector(None)) for r in range(rows) for v in range(vectors)}
         offsets = [v // per_panel * right.panel + v % per_panel * 4 * lanes for v in range(vectors)]
-        starts, a, b = (
-            [r * left.row for r in range(rows)],
-            Variable(code, left.address),
-            Variable(code, right.address),
-        )
-        with code.loop(0, terms):
-            here, there = a.value, b.value
+        starts, firsts = ([r * step for r in range(rows)] for step in (left.row, out.row))
+        with code.when(out.add):
+            for r, v in sums:
+                code.prefetch(out.address + firsts[r] + 4 * lanes * v)
+        with code.loop(0, terms) as term:
+            code.prefetch(ahead + term * stride)
+            here, there = left.address + term * left.term, right.address + term * right.term
             weights = [code.load(there + at, vector, mask) for at, mask in zip(offsets, masks, strict=True)]
             for r, start in enumerate(starts):
                 x = code.splat(code.load(here + start, FLOAT), lanes)
-                for v, w in enumerate(weights):
-                    sums[r, v].value = code.intrinsic(
-                        f"llvm.fma.{suffix(vector)}", vector, x, w, sums[r, v].value
-                    )
-            a.value, b.value = here + left.term, there + right.term
-        firsts = [out.address + r * out.row for r in range(rows)]
-        places = {(r, v): firsts[r] + 4 * lanes * v for r, v in sums}
-        with code.when(operands[-1]):
+                for v, weight in enumerate(weights):
+                    sums[r, v].value = fma(x, weight, sums[r, v].value)
+        places = {(r, v): out.address + firsts[r] + 4 * lanes * v for r, v in sums}
+        with code.when(out.add):
             for (r, v), total in sums.items():
                 total.value = code.emit.fadd(code.load(places[r, v], vector, masks[v]), total.value)
         for (r, v), total in sums.items():
@@ -134,73 +172,84 @@ def _define_tile(code: Code, rows: int, vectors: int, *, ragged: bool = False) -
     return name
 
 
-def _define_multiply(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
+def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
+    """One thread's product: panel by panel, each in blocks of terms, and each of those in tiles of rows."""
     width, lanes = panel_width(code.target), code.target.lanes
-    with code.function("multiply_alone", 13, private=True) as (rows, columns, terms, *operands, flip):
-        left, right, out = Left(*operands[:3]), Right(*operands[3:6]), Result(*operands[6:])
+    with code.function("walk", _FIELDS + 1, private=True) as (flip, *fields):
+        product = _Product.of(fields)
+        rows, columns, terms, _, right, _ = product
         table = code.table(POINTER, [code.module.globals[name].bitcast(POINTER) for name in tiles])
         panels, done = (columns + width - 1) // width, Variable(code, 0)
         with code.repeat(lambda: done.value < panels):
-            # The next panels are one or more whole ones, or the last, ragged one.
-            whole = columns // width - done.value + flip * (panels - columns // width)
-            at_ragged = (panels > columns // width) & (done.value == code.select(flip, 0, panels - 1))
+            # The next panels are one or more whole ones, or the ragged one at the end.
+            is_ragged = (columns % width != 0) & (done.value == code.select(flip, 0, panels - 1))
+            whole = code.select(is_ragged, 0, code.select(flip, panels, columns // width) - done.value)
             span, wide_tile = Variable(code, 1), Variable(code, 0)
-            for (tile_rows, tile_panels), name in reversed([*zip(_WIDE_TILES, wide_tiles, strict=True)]):
-                with code.when((rows == tile_rows) & (whole >= tile_panels) & (at_ragged == 0)):
+            for (tile_rows, tile_panels), name in zip(_WIDE_TILES, wide_tiles, strict=True):
+                with code.when((rows == tile_rows) & (whole >= tile_panels)):
                     span.value, wide_tile.value = tile_panels, code.address_of(name)
-            panel = code.select(flip, panels - done.value - span.value, done.value)
-            kind = table + 8 * _ROWS * code.select(at_ragged, (columns % width + lanes - 1) // lanes, 0)
-            with code.loop(
-                0, code.select(terms, terms, 1), _DEPTH
-            ) as term:  # With no terms, it writes zeros.
-                row, depth = Variable(code, 0), code.minimum(terms - term, _DEPTH)
-                b = right._replace(address=right.address + panel * right.panel + term * right.term)
+            first = code.select(flip, panels - done.value - span.value, done.value)
+            panel = product.panels(code, first, first + span.value)
+            kinds = table + 8 * _ROWS * code.select(is_ragged, (columns % width + lanes - 1) // lanes, 0)
+            following = panel.right.address + code.select(flip, -1, 1) * right.panel
+            # With no terms, the one block writes zeros.
+            with code.loop(0, code.select(terms, terms, 1), _DEPTH) as term:
+                block, row = panel.block(code, term), Variable(code, 0)
+                # The tiles of a packed block share the work of prefetching the next block.
+                ahead = code.select(
+                    term + _DEPTH < terms, block.right.address + _DEPTH * right.term, following
+                )
+                stride = code.select(
+                    (rows > _ROWS) & (right.term == 4 * width), code.select(rows > 3 * _ROWS, 64, 128), 0
+                )
+                done_tiles = Variable(code, 0)
                 with code.repeat(lambda: row.value < rows):
                     rest = rows - row.value  # The last two tiles share their rows evenly.
                     count = code.select(rest <= _ROWS, rest, code.minimum((rest + 1) // 2, _ROWS))
-                    a = left._replace(address=left.address + row.value * left.row + term * left.term)
-                    c = Result(out.address + row.value * out.row + panel * 4 * width, out.row, term | out.add)
-                    tile = code.select(wide_tile.value, wide_tile.value, code.word(kind + 8 * (count - 1)))
-                    code.call(tile, depth, columns % width, *a, *b, *c)
-                    row.value += count
+                    tile = code.select(wide_tile.value, wide_tile.value, code.word(kinds + 8 * (count - 1)))
+                    own = code.select(done_tiles.value * stride < 4 * width, stride, 0)
+                    at = code.select(
+                        own, ahead + done_tiles.value * stride * block.terms, block.right.address
+                    )
+                    code.call(tile, at, own, *block.some_rows(row.value, row.value + count).flat())
+                    row.value, done_tiles.value = row.value + count, done_tiles.value + 1
             done.value += span.value
 
-    with code.function("multiply", 14) as (job, rows, columns, terms, *operands, flip):
-        left, right, out = Left(*operands[:3]), Right(*operands[3:6]), Result(*operands[6:])
+
+def _define_multiply(code: Code) -> None:
+    width = panel_width(code.target)
+
+    def alone(product: _Product, flip: Int) -> None:
+        # A weight gradient is written in stretches of a row, for which a few panels are held in the cache.
+        with code.either(product.left.row == 4) as (transposed, plain):
+            with transposed, code.loop(0, (product.columns + width - 1) // width, _STRETCH // width) as first:
+                stretch = product.panels(code, first, first + _STRETCH // width)
+                with code.loop(0, product.rows, _ROWS) as row:
+                    code.call(
+                        "walk", 0, *stretch.some_rows(row, code.minimum(row + _ROWS, product.rows)).flat()
+                    )
+            with plain:
+                code.call("walk", flip, *product.flat())
+
+    with code.function("multiply", _FIELDS + 2) as (job, flip, *fields):
+        product = _Product.of(fields)
+        rows, columns, terms = product[:3]
         # Fewer than three rows take as long as three, because reading the matrix bounds them.
-        parts = code.select(rows < 3, 3, rows) * columns * terms // _WORTH_A_HELPER
+        parts = code.select(rows < 3, 3, rows) * columns * terms // plan.WORTH_A_HELPER
         with code.when(parts < 2):
-            code.call("multiply_alone", rows, columns, terms, *operands, flip)
+            code.call("walk", flip, *fields)
             code.leave()
 
         def some_rows(first: Int, stop: Int) -> None:
-            first, stop = first * _ROWS, code.minimum(stop * _ROWS, rows)
-            a, c = (
-                left._replace(address=left.address + first * left.row),
-                out._replace(address=out.address + first * out.row),
-            )
-            code.call("multiply_alone", stop - first, columns, terms, *a, *right, *c, flip)
+            alone(product.some_rows(first * _ROWS, code.minimum(stop * _ROWS, rows)), flip)
 
         def some_panels(first: Int, stop: Int) -> None:
-            b, c = (
-                right._replace(address=right.address + first * right.panel),
-                out._replace(address=out.address + first * 4 * width),
-            )
-            code.call(
-                "multiply_alone",
-                rows,
-                code.minimum(stop * width, columns) - first * width,
-                terms,
-                *left,
-                *b,
-                *c,
-                flip,
-            )
+            alone(product.panels(code, first, stop), flip)
 
-        blocks, panels = (rows + _ROWS - 1) // _ROWS, (columns + width - 1) // width
-        with code.either(blocks > 2 * panels) as (tall, wide):
+        tiles, panels = (rows + _ROWS - 1) // _ROWS, (columns + width - 1) // width
+        with code.either(tiles > 2 * panels) as (tall, wide):
             with tall:
-                threads.share(code, job, blocks, parts, some_rows)
+                threads.share(code, job, tiles, parts, some_rows)
             with wide:
                 threads.share(code, job, panels, parts, some_panels)
 

@@ -13,9 +13,7 @@ from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Code, Int, Integ
 from rnnkit.backends.native.codegen.expressions import CONSTANTS, Place
 from rnnkit.backends.native.codegen.layout import Layout, Matmul
 from rnnkit.backends.native.codegen.stages import Stage
-from rnnkit.backends.native.plan import Plan
-
-_WORTH_A_HELPER = 100_000  # Of a stage's cost, for each thread.
+from rnnkit.backends.native.plan import WORTH_A_HELPER, Plan
 
 
 class Scratch(NamedTuple):
@@ -258,7 +256,7 @@ class Kernel(abc.ABC):
                         code, self.job, (count, columns, terms), left, self.matrices[work.name], out, step & 1
                     )
                 elif work.cost:
-                    threads.share(code, self.job, count, count * work.cost // _WORTH_A_HELPER, run_stage)
+                    threads.share(code, self.job, count, count * work.cost // WORTH_A_HELPER, run_stage)
 
     def _in_masks(self, row: Row) -> Int:
         return row.time * self.plan.rows + row.number
