@@ -140,7 +140,9 @@ def _call(
         terms, columns = weights[name].shape[1:][:: -1 if kernel.backward else 1]
         return _array(
             len(weights[name]),
-            terms * (columns + -columns % matmul.panel_width(target)) * bool(schedule.packs),
+            terms
+            * (columns + -columns % matmul.panel_width(target))
+            * (schedule.packs_kernel if name == "kernel" else schedule.packs_matrices),
         )
 
     def area(rows: int, pitch: int) -> jax.ShapeDtypeStruct:

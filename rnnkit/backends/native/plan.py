@@ -36,13 +36,15 @@ class Plan(NamedTuple):
 
     workers: Any
     packs: Any
-    """The tasks up to this number pack the matrices. With none, they are read where they are."""
+    """The tasks up to this number pack the matrices."""
     runs: Any
     """Then each task up to this number runs one group of one member's rows through all steps."""
     tasks: Any
     """The rest add up the groups' weight gradients."""
     parts: Any
     """The tasks for each member in the first and last phase."""
+    packs_kernel: Any
+    packs_matrices: Any
     groups: Any
     """Row r belongs to group r % groups, which balances a batch that is sorted by length."""
     block_rows: Any
@@ -70,7 +72,13 @@ def make(sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major:
     members, steps, rows, in_features, _, _ = sizes
     workers, groups, block_rows = _split(sizes, cores, backward)
     parts = math.ceil(workers / members)
-    packs = members * parts if backward or steps * math.ceil(rows / TILE_ROWS) >= 8 else 0
+    # A packed copy is new memory, whose page faults take many uses to repay. Without one, the forward pass
+    # reads a matrix in place, and the backward pass transposes it at each use.
+    packs_kernel = packs_matrices = steps * math.ceil(rows / TILE_ROWS) >= 8
+    if backward:
+        windows = groups * math.ceil(rows / groups / block_rows) * math.ceil(steps / interval)
+        packs_kernel, packs_matrices = windows > 8, steps > max(1, sizes.recurrent // 2**18)
+    packs = members * parts * (packs_kernel or packs_matrices)
     runs = packs + members * groups
     return Plan(
         workers,
@@ -78,6 +86,8 @@ def make(sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major:
         runs,
         runs + (members * parts if backward and groups > 1 else 0),
         parts,
+        int(packs_kernel),
+        int(packs_matrices),
         groups,
         block_rows,
         interval if backward else min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),

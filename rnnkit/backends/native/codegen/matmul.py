@@ -99,8 +99,10 @@ def panel_width(target: Target) -> int:
     return target.lanes * target.registers // 8
 
 
-def in_place(code: Code, address: Integer, row: Integer) -> Right:
-    return Right(address, row, 4 * panel_width(code.target))
+def in_place(code: Code, address: Integer, row: Integer, transposed: bool = False) -> Right:
+    """A matrix whose stored rows are this many bytes apart, or its transpose."""
+    width = panel_width(code.target)
+    return Right(address, 4, row * width) if transposed else Right(address, row, 4 * width)
 
 
 def packed(code: Code, address: Int, terms: Integer) -> Right:
@@ -117,11 +119,13 @@ def multiply(
     code.call("multiply", job, flip, *sizes, *left, *right, *out)
 
 
-def pack(
-    code: Code, to: Int, matrix: Int, shape: tuple[Integer, ...], part: tuple[Int, Int], transpose: bool
-) -> None:
-    """Copies one of several parts of a row-major matrix, or of its transpose, into panels."""
-    code.call("pack_transposed" if transpose else "pack", to, matrix, *shape, *part)
+def pack(code: Code, to: Int, matrix: Right, terms: Integer, columns: Integer, part: Int, parts: Int) -> None:
+    """Copies one of several parts of a matrix that is in place."""
+    width = panel_width(code.target)
+    panels = (columns + width - 1) // width
+    first, stop = part * panels // parts, (part + 1) * panels // parts
+    columns = code.minimum(stop * width, columns) - first * width
+    code.call("pack", to + first * terms * (4 * width), terms, columns, *_moved(matrix, first * matrix.panel))
 
 
 def define(code: Code) -> None:
@@ -180,10 +184,15 @@ def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
         rows, columns, terms, _, right, _ = product
         table = code.table(POINTER, [code.module.globals[name].bitcast(POINTER) for name in tiles])
         panels, done = (columns + width - 1) // width, Variable(code, 0)
+        # Tiles cannot read a transposed matrix in place, so that is packed block by block.
+        is_packed, copy = right.term == 4 * width, packed(code, code.stack(4 * width * _DEPTH), _DEPTH)
+        copies = right.term == 4
         with code.repeat(lambda: done.value < panels):
             # The next panels are one or more whole ones, or the ragged one at the end.
             is_ragged = (columns % width != 0) & (done.value == code.select(flip, 0, panels - 1))
-            whole = code.select(is_ragged, 0, code.select(flip, panels, columns // width) - done.value)
+            whole = code.select(
+                is_ragged | copies, 0, code.select(flip, panels, columns // width) - done.value
+            )
             span, wide_tile = Variable(code, 1), Variable(code, 0)
             for (tile_rows, tile_panels), name in zip(_WIDE_TILES, wide_tiles, strict=True):
                 with code.when((rows == tile_rows) & (whole >= tile_panels)):
@@ -199,9 +208,11 @@ def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
                 ahead = code.select(
                     term + _DEPTH < terms, block.right.address + _DEPTH * right.term, following
                 )
-                stride = code.select(
-                    (rows > _ROWS) & (right.term == 4 * width), code.select(rows > 3 * _ROWS, 64, 128), 0
-                )
+                stride = code.select((rows > _ROWS) & is_packed, code.select(rows > 3 * _ROWS, 64, 128), 0)
+                with code.when(copies):
+                    code.call("pack", copy.address, block.terms, block.columns, *block.right)
+                pairs = zip(copy, block.right, strict=True)
+                block = block._replace(right=Right(*(code.select(copies, *pair) for pair in pairs)))
                 done_tiles = Variable(code, 0)
                 with code.repeat(lambda: row.value < rows):
                     rest = rows - row.value  # The last two tiles share their rows evenly.
@@ -256,36 +267,42 @@ def _define_multiply(code: Code) -> None:
 
 def _define_packing(code: Code) -> None:
     width, lanes = panel_width(code.target), code.target.lanes
-    vector = ir.VectorType(FLOAT, lanes)
-    with code.function("pack", 6) as (to, matrix, terms, columns, part, parts):  # noqa: SIM117
-        with code.loop(part * terms // parts, (part + 1) * terms // parts) as term:
+    vector, half = ir.VectorType(FLOAT, lanes), lanes // 2
+    interleaved = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
+    with code.function("pack", 6) as (to, terms, columns, address, term_stride, panel_stride):
 
-            def copy(column: Int, mask: ir.Value | None) -> None:
-                place = (column // width * terms + term) * width + column % width
-                code.store(to + 4 * place, code.load(matrix + 4 * (term * columns + column), vector, mask))
+        def place(term: Integer, column: Int) -> Int:
+            return to + 4 * ((column // width * terms + term) * width + column % width)
 
-            code.each_vector(columns, lanes, copy)
+        def copy(column: Int, mask: ir.Value | None) -> None:
+            code.store(
+                place(term, column), code.load(address + term * term_stride + 4 * column, vector, mask)
+            )
 
-    with code.function("pack_transposed", 6) as (to, matrix, columns, terms, part, parts):
-        blocks = (columns + lanes - 1) // lanes
-        with code.loop(part * blocks // parts * lanes, (part + 1) * blocks // parts * lanes, lanes) as column:
-            # Past the last row of the matrix, that row is read again. No tile uses those lanes.
-            sources = [matrix + 4 * terms * code.minimum(column + lane, columns - 1) for lane in range(lanes)]
-            first = to + 4 * (column // width * terms * width + column % width)
-
-            def transpose(term: Int, mask: ir.Value | None) -> None:
-                square = [code.load(source + 4 * term, vector, mask) for source in sources]
-                half = lanes // 2
-                zipped = [
-                    [start + index // 2 + index % 2 * lanes for index in range(lanes)] for start in (0, half)
+        def transpose(term: Int, mask: ir.Value | None) -> None:
+            square = [code.load(source + 4 * term, vector, mask) for source in sources]
+            for _ in range(lanes.bit_length() - 1):
+                square = [
+                    code.shuffle(square[r], square[r + half], order)
+                    for r in range(half)
+                    for order in interleaved
                 ]
-                for _ in range(lanes.bit_length() - 1):
-                    square = [
-                        code.shuffle(square[r], square[r + half], z) for r in range(half) for z in zipped
-                    ]
-                # Stored from last to first, the rows past the last term are overwritten by that term's.
-                for index, row in reversed([*enumerate(square)]):
-                    at = term + index if mask is None else code.minimum(term + index, terms - 1)
-                    code.store(first + 4 * width * at, row)
+            # Stored from last to first, the rows past the last term are overwritten by that term's.
+            for index, row in reversed([*enumerate(square)]):
+                code.store(
+                    first
+                    + 4 * width * (term + index if mask is None else code.minimum(term + index, terms - 1)),
+                    row,
+                )
 
-            code.each_vector(terms, lanes, transpose)
+        with code.either(term_stride == 4) as (is_transposed, is_plain):
+            with is_transposed, code.loop(0, columns, lanes) as column:
+                # Past the last column, that one is read again. No tile uses those lanes.
+                sources = [
+                    address + panel_stride // width * code.minimum(column + lane, columns - 1)
+                    for lane in range(lanes)
+                ]
+                first = place(0, column)
+                code.each_vector(terms, lanes, transpose)
+            with is_plain, code.loop(0, terms) as term:
+                code.each_vector(columns, lanes, copy)

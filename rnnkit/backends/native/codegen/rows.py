@@ -78,12 +78,24 @@ class Kernel(abc.ABC):
         plan = self.plan = Plan(*(code.word(address + 8 * index) for index in range(len(Plan._fields))))
         operands, masks = arguments[:2]
         sources = operands.matrices | {"kernel": operands.kernel}
+
+        def is_packed(name: str) -> Int:
+            return plan.packs_kernel if name == "kernel" else plan.packs_matrices
+
+        def stored(name: str, member: Int) -> matmul.Right:
+            return matmul.in_place(code, sources[name][member], 4 * self.shape(name)[1], self.backward)
+
         with code.when(number < plan.packs):
-            member, part = number // plan.parts, (number % plan.parts, plan.parts)
+            member, part = number // plan.parts, number % plan.parts
             for name, copy in packed.items():
-                with code.when((member == 0) | (copy.stride != 0)):
+                with code.when(is_packed(name) & ((member == 0) | (copy.stride != 0))):
                     matmul.pack(
-                        code, copy[member], sources[name][member], self.shape(name), part, self.backward
+                        code,
+                        copy[member],
+                        stored(name, member),
+                        *self.terms_and_columns(name),
+                        part,
+                        plan.parts,
                     )
             code.leave()
         with code.when(number >= plan.runs):
@@ -94,14 +106,9 @@ class Kernel(abc.ABC):
         self.scratch = jax.tree.map(lambda buffer: buffer[worker], scratch)
         self.matrices = {}
         for name, copy in packed.items():
-            rows, columns = self.shape(name)
-            stored = matmul.in_place(code, sources[name][self.member], 4 * columns)
-            both = zip(
-                matmul.packed(code, copy[self.member], columns if self.backward else rows),
-                stored,
-                strict=True,
-            )
-            self.matrices[name] = matmul.Right(*(code.select(plan.packs, *pair) for pair in both))
+            terms, _ = self.terms_and_columns(name)
+            both = zip(matmul.packed(code, copy[self.member], terms), stored(name, self.member), strict=True)
+            self.matrices[name] = matmul.Right(*(code.select(is_packed(name), *pair) for pair in both))
         self.run_group(arguments, results)
 
     def shape(self, name: str) -> tuple[Integer, ...]:
@@ -110,6 +117,10 @@ class Kernel(abc.ABC):
             if name == "kernel"
             else self.layout.shapes[name]
         )
+
+    def terms_and_columns(self, name: str) -> tuple[Integer, ...]:
+        """The shape of a matrix as this pass multiplies by it."""
+        return self.shape(name)[:: -1 if self.backward else 1]
 
     def of_member(self, buffers: Any) -> Any:
         return jax.tree.map(lambda buffer: buffer[self.member], buffers)
@@ -250,7 +261,7 @@ class Kernel(abc.ABC):
         with code.when(count):
             for work in self.layout.work:
                 if isinstance(work, Matmul):
-                    terms, columns = self.shape(work.name)[:: -1 if self.backward else 1]
+                    terms, columns = self.terms_and_columns(work.name)
                     left, out = matmul.Left(*rows_at(work.source)), matmul.Result(*rows_at(work.result))
                     matmul.multiply(
                         code, self.job, (count, columns, terms), left, self.matrices[work.name], out, step & 1
