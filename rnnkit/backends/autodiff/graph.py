@@ -63,11 +63,17 @@ def trace(
             values.update(zip(equation.outvars, node.results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    closed, result_types = jax.make_jaxpr(function, return_shape=True)(*types)
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*types)
     arguments = [Value(aval) for aval in closed.in_avals]
     results = convert(closed.jaxpr, closed.consts, arguments)
     unflatten, structure = jax.tree.unflatten, jax.tree.structure
-    return unflatten(structure(types), arguments), unflatten(structure(result_types), results), effects
+    return unflatten(structure(types), arguments), unflatten(structure(shapes), results), effects
+
+
+def result_types(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """As `jax.eval_shape`, but the types keep their mesh, so they can be traced with inside a `shard_map`."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return jax.tree.unflatten(jax.tree.structure(shapes), closed.out_avals)
 
 
 def dependencies(wanted: Iterable[Value], known: Container[Value]) -> tuple[list[Node], set[Value]]:

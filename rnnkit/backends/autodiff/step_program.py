@@ -106,7 +106,7 @@ def trace(
         results, vjp, kept = jax.vjp(functools.partial(step, masks=masks), arguments, products, has_aux=True)
         return results, kept, vjp(d_results)
 
-    result_types, (_, product_types) = jax.eval_shape(step, arguments, None, masks)
+    result_types, (_, product_types) = graph.result_types(step, arguments, None, masks)
     types = arguments, product_types, masks, result_types if derivative else (None, [None] * len(names))
     given, results, effects = graph.trace(with_derivative, types, ("jit", *_CUSTOM_RULES * for_kernel))
     arguments, products, masks, (d_updated, d_rows) = given

@@ -1,13 +1,14 @@
 """CPU kernels that are generated from the cell. docs/internals/native.md describes the design.
 
-This module says when they may run. `primitives` fits them into JAX, `calls` and `plan` size their work, and
-`codegen` writes them. Those load llvmlite, so they are imported at first use.
+This module says when they may run. `primitives` and `transforms` fit them into JAX, `calls` and `plan` size
+their work, and `codegen` writes them. Those load llvmlite, so they are imported at first use.
 """
 
 import functools
 import hashlib
 import platform
 import sys
+from typing import Any
 
 import jax
 import numpy as np
@@ -44,9 +45,9 @@ def refusal(recurrence: Recurrence, shape: Shape, machine: Machine) -> str | Non
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
-    from rnnkit.backends.native import primitives
+    from rnnkit.backends.native import transforms
 
-    return primitives.run(recurrence, operands, masks)
+    return transforms.run(recurrence, operands, masks)
 
 
 @functools.cache
@@ -54,7 +55,7 @@ def unavailable() -> str | None:
     """Why no kernel can run in this process, or None. The first call compiles a small one, and checks it."""
     if reason := host.obstacle():
         return reason
-    from rnnkit.backends.native import calls, primitives  # noqa: F401
+    from rnnkit.backends.native import calls, transforms  # noqa: F401
 
     try:
         answer = calls.outside_transforms(known_answer)
@@ -66,7 +67,7 @@ def unavailable() -> str | None:
 def known_answer() -> str:
     """A digest of a small GRU's outputs, which is the same on every machine."""
 
-    def numbers(*shape: int) -> np.ndarray:
+    def numbers(*shape: int) -> Any:
         return (np.arange(np.prod(shape), dtype=np.float32).reshape(shape) * 37 % 101 - 50) / 128
 
     float32, matrices = np.dtype(np.float32), {"recurrent_kernel": numbers(23, 69)}

@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
@@ -45,129 +45,135 @@ def signature(
     return layout.Signature(step_only, weights["kernel"][-1], others, has_zoneout_masks)
 
 
-def signature_of(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> layout.Signature:
-    shapes = {name: weight.shape[1:] for name, weight in _weights(operands).items()}
-    return signature(recurrence, shapes, masks.zoneout_keep is not None)
+class Call(NamedTuple):
+    """A layer's arrays, or their types."""
 
+    recurrence: Recurrence
+    members: int
+    operands: Operands
+    masks: StepMasks
 
-def interval(recurrence: Recurrence, operands: Operands, masks: StepMasks, members: int) -> int:
-    """The steps between the states that the forward pass keeps."""
-    sizes = _sizes(layout.backward(signature_of(recurrence, operands, masks)), recurrence, operands, members)
-    return plan.interval(sizes, pool_size()) if all(isinstance(size, int) for size in sizes) else sizes.steps
+    def interval(self) -> int:
+        """The steps between the states that the forward pass should keep."""
+        sizes = self._sizes()
+        return plan.interval(sizes, pool_size()) if all(isinstance(n, int) for n in sizes) else sizes.steps
 
+    def forward_types(self, interval: int) -> tuple[PyTree, PyTree]:
+        """Those of the results and of `Kept`. With an `interval` of 0, nothing is kept."""
+        step, (members, steps, rows, in_features, *_), xs = self._step(), self._sizes(), self.operands.xs
+        if xs.shape[-1] != in_features:
+            raise ValueError(
+                f"the kernel has {in_features} rows, but the inputs have {xs.shape[-1]} features"
+            )
 
-def kept_shapes(
-    recurrence: Recurrence, operands: Operands, masks: StepMasks, members: int, interval: int
-) -> Any:
-    step = layout.backward(signature_of(recurrence, operands, masks))
-    _, steps, rows, *_ = _sizes(step, recurrence, operands, members)
-    shapes = {name: (members, rows, -(-steps // interval), width) for name, width in step.widths.items()}
-    return _array(members, rows, steps, step.residual_size, dtype=np.uint32), {
-        name: _array(*shape, dtype=np.uint32) for name, shape in shapes.items()
-    }
+        def state(*leading: int, dtype: DTypeLike = np.float32) -> dict[str, Any]:
+            return {
+                name: _array(members, *leading, width, dtype=dtype) for name, width in step.widths.items()
+            }
 
+        results = state(rows), self.recurrence.outputs(state(*xs.shape[1:3]))
+        if not interval:
+            return results, None
+        residuals = _array(members, rows, steps, step.residual_size, dtype=np.uint32)
+        return results, (residuals, state(rows, -(-steps // interval), dtype=np.uint32))
 
-def forward(
-    recurrence: Recurrence, members: int, operands: Operands, masks: StepMasks, types: PyTree, interval: int
-) -> PyTree:
-    """`types` are those of the results, and of `Kept` or None."""
-    (final, outputs), kept = types
-    step = layout.forward(signature_of(recurrence, operands, masks), kept is not None)
-    names = ["kernel", *(dot.name for dot in step.program.dots)]
-    arguments = _rounded(recurrence, operands), masks
-    final, outputs, kept = _call(
-        ForwardKernel, step, recurrence, members, interval, arguments, names, lambda _: (final, outputs, kept)
-    )
-    return (final, outputs), kept
+    def forward(self, interval: int) -> tuple[Results, Kept | None]:
+        step = layout.forward(self._step().signature, interval > 0)
+        multiplied = ["kernel", *(dot.name for dot in step.program.dots)]
+        schedule = self._plan(interval, backward=False)
+        return self._run(ForwardKernel, step, schedule, multiplied, (), self.forward_types(interval))
 
-
-def backward(
-    recurrence: Recurrence,
-    members: int,
-    operands: Operands,
-    masks: StepMasks,
-    kept: Kept,
-    d_results: Results,
-    types: Operands,
-    interval: int,
-) -> Operands:
-    """`types` are those of the cotangents, with None for a weight or an input whose own is not wanted."""
-    step = layout.backward(signature_of(recurrence, operands, masks))
-    used = [dot.name for dot in step.program.dots]
-    wanted = {name: t for name, t in _weights(types).items() if name in used or name not in operands.matrices}
-
-    def results(schedule: plan.Plan) -> Any:
-        partial_sums = {
-            name: _array(members * (schedule.groups - 1), *t.shape[1:]) for name, t in wanted.items()
+    def backward(self, interval: int, kept: Kept, d_results: Results, types: Any) -> Operands:
+        """`types` are those of the cotangents, with None for a weight or an input whose own is not wanted."""
+        step, schedule = self._step(), self._plan(interval, backward=True)
+        used = [dot.name for dot in step.program.dots]
+        wanted = {
+            name: t for name, t in _weights(types).items() if name in used or name not in types.matrices
         }
-        return types.state, types.reset_to, types.xs, wanted, partial_sums
+        partial_sums = {
+            name: _array(self.members * (schedule.groups - 1), *t.shape[1:]) for name, t in wanted.items()
+        }
+        results = types.state, types.reset_to, types.xs, wanted, partial_sums
+        multiplied = used + ["kernel"] * (types.xs is not None)
+        d_state, d_reset_to, d_xs, found, _ = self._run(
+            BackwardKernel, step, schedule, multiplied, (kept, d_results), results
+        )
+        matrices = {
+            name: found.get(name, t and jnp.zeros(t.shape, t.dtype)) for name, t in types.matrices.items()
+        }
+        vectors = {name: found.get(name) for name in types.vectors}
+        return Operands(found.get("kernel"), found.get("bias"), matrices, vectors, d_state, d_reset_to, d_xs)
 
-    arguments = _rounded(recurrence, operands), masks, kept, d_results
-    names = used + ["kernel"] * (types.xs is not None)
-    d_state, d_reset_to, d_xs, found, _ = _call(
-        BackwardKernel, step, recurrence, members, interval, arguments, names, results
-    )
-    matrices = {
-        name: found.get(name, t and jnp.zeros(t.shape, t.dtype)) for name, t in types.matrices.items()
-    }
-    vectors = {name: found.get(name) for name in types.vectors}
-    return Operands(found.get("kernel"), found.get("bias"), matrices, vectors, d_state, d_reset_to, d_xs)
+    def _step(self) -> layout.Backward:
+        shapes = {name: weight.shape[1:] for name, weight in _weights(self.operands).items()}
+        return layout.backward(signature(self.recurrence, shapes, self.masks.zoneout_keep is not None))
 
-
-def _call(
-    kernel: Any,
-    step: Any,
-    recurrence: Recurrence,
-    members: int,
-    interval: int,
-    arguments: Any,
-    multiplied: list[str],
-    results: Callable[[plan.Plan], PyTree],
-) -> PyTree:
-    """Runs a kernel, with packed copies of the `multiplied` matrices and working memory as further results."""
-    target, weights = compiler.host(), _weights(arguments[0])
-    sizes, time_major = _sizes(step, recurrence, arguments[0], members), recurrence.time_axis == 0
-    schedule = plan.make(
-        sizes,
-        pool_size(),
-        interval=interval,
-        backward=kernel.backward,
-        time_major=time_major,
-        reverse=recurrence.reverse,
-    )
-
-    def packed(name: str) -> jax.ShapeDtypeStruct:
-        terms, columns = weights[name].shape[1:][:: -1 if kernel.backward else 1]
-        return _array(
-            len(weights[name]),
-            terms
-            * (columns + -columns % matmul.panel_width(target))
-            * (schedule.packs_kernel if name == "kernel" else schedule.packs_matrices),
+    def _sizes(self) -> plan.Sizes:
+        step, operands = self._step(), self.operands
+        steps, rows = operands.xs.shape[1 + self.recurrence.time_axis], operands.state["h"].shape[1]
+        recurrent = sum(math.prod(step.shapes[dot.name]) for dot in step.program.dots)
+        return plan.Sizes(
+            self.members, steps, rows, operands.kernel.shape[1], step.signature.gates, recurrent
         )
 
+    def _plan(self, interval: int, backward: bool) -> plan.Plan:
+        order = {"time_major": self.recurrence.time_axis == 0, "reverse": self.recurrence.reverse}
+        return plan.make(self._sizes(), pool_size(), interval=interval, backward=backward, **order)
+
+    def _run(
+        self,
+        kernel: Any,
+        step: layout.Layout,
+        schedule: plan.Plan,
+        multiplied: list[str],
+        more: Any,
+        results: Any,
+    ) -> Any:
+        """Packed copies of the `multiplied` matrices, and working memory, are further results."""
+        target, weights = compiler.host(), _weights(self.operands)
+
+        def packed(name: str) -> jax.ShapeDtypeStruct:
+            terms, columns = weights[name].shape[1:][:: -1 if kernel.backward else 1]
+            is_packed = schedule.packs_kernel if name == "kernel" else schedule.packs_matrices
+            return _array(
+                len(weights[name]), is_packed * terms * (columns + -columns % matmul.panel_width(target))
+            )
+
+        # The kernels multiply in float32, where a product of two 16-bit numbers is exact.
+        factors = {name: getattr(self.operands, name) for name in ("kernel", "matrices", "xs")}
+        arguments = (
+            self.operands._replace(**cast(self.recurrence.matmul.round(factors), np.float32)),
+            self.masks,
+            *more,
+        )
+        types = (
+            results,
+            {name: packed(name) for name in multiplied},
+            _scratch(step, schedule, kernel.backward),
+        )
+        leaves, tree = jax.tree.flatten((arguments, types))
+        strides = [(leaf.shape[0] != 1) * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves]
+        numbers = np.array([*schedule, *strides], np.int64).view(np.uint32)
+        name = _compile(kernel, step, tree, target)
+        found = run(name, jax.tree.leaves(types), numbers, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(types), found)[0]
+
+
+def _scratch(step: layout.Layout, schedule: plan.Plan, backward: bool) -> Scratch:
     def area(rows: int, pitch: int) -> jax.ShapeDtypeStruct:
-        return _array(schedule.workers, rows * pitch // 4 + -(rows * pitch // 4) % 32)
+        return _array(
+            schedule.workers, math.ceil(rows * pitch / 128) * 32
+        )  # No two workers share a cache line.
 
     rows, entries, pitch = schedule.block_rows, schedule.block_rows * schedule.window, step.memory.pitch
-    state = area(rows, pitch("state"))
-    scratch = Scratch(
-        state,
-        area(rows, pitch("step")),
-        area(entries, pitch("window")),
-        area(entries, schedule.in_pitch),
-        area(rows, 8),
-        state if kernel.backward else None,
+    return Scratch(
+        state=area(rows, pitch("state")),
+        step=area(rows, pitch("step")),
+        window=area(entries, pitch("window")),
+        inputs=area(entries, schedule.in_pitch),
+        real=area(rows, 8),
+        d_state=area(rows, pitch("state")) if backward else None,
     )
-    types = results(schedule), {name: packed(name) for name in multiplied}, scratch
-    leaves, tree = jax.tree.flatten((arguments, types))
-    strides = [
-        0 if leaf.shape[0] == 1 else math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves
-    ]
-    numbers = np.array([*schedule, *strides], np.int64).view(np.uint32)
-    found = run(
-        _compile(kernel, step, tree, target), jax.tree.leaves(types), numbers, *jax.tree.leaves(arguments)
-    )
-    return jax.tree.unflatten(jax.tree.structure(types), found)[0]
 
 
 def run(name: str, types: list[jax.ShapeDtypeStruct], *arguments: Any) -> Any:
@@ -176,7 +182,7 @@ def run(name: str, types: list[jax.ShapeDtypeStruct], *arguments: Any) -> Any:
 
 
 @functools.cache
-def _compile(kernel: Any, step: layout.Layout, tree: PyTreeDef, target: Target) -> str:
+def _compile(kernel: Any, step: layout.Layout, tree: Any, target: Target) -> str:
     code = Code(target)
     kernel(code, step, tree)
     return compiler.register(code)
@@ -192,7 +198,7 @@ def pool_size() -> int:
 
 
 def outside_transforms(function: Callable[[], T]) -> T:
-    """Runs JAX code on the CPU now, even while the caller is being traced: a new thread has no trace or mesh."""
+    """Runs JAX code on the CPU now, even inside a transform: a new thread has no trace or mesh."""
 
     def on_the_cpu() -> T:
         with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.transfer_guard("allow"):
@@ -202,26 +208,10 @@ def outside_transforms(function: Callable[[], T]) -> T:
         return executor.submit(on_the_cpu).result()
 
 
-def _sizes(step: layout.Layout, recurrence: Recurrence, operands: Operands, members: int) -> plan.Sizes:
-    (_, rows, _), (_, in_features, gates) = operands.state["h"].shape, operands.kernel.shape
-    recurrent = sum(math.prod(step.shapes[dot.name]) for dot in step.program.dots)
-    return plan.Sizes(
-        members, operands.xs.shape[1 + recurrence.time_axis], rows, in_features, gates, recurrent
-    )
-
-
 def _weights(operands: Operands) -> dict[str, Any]:
     weights = {"kernel": operands.kernel, "bias": operands.bias, **operands.matrices, **operands.vectors}
     return {name: weight for name, weight in weights.items() if weight is not None}
 
 
-def _rounded(recurrence: Recurrence, operands: Operands) -> Operands:
-    """The kernels multiply in float32, where a product of two 16-bit numbers is exact."""
-    kernel, matrices, xs = cast(
-        recurrence.matmul.round((operands.kernel, operands.matrices, operands.xs)), np.float32
-    )
-    return operands._replace(kernel=kernel, matrices=matrices, xs=xs)
-
-
-def _array(*shape: int, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+def _array(*shape: int, dtype: DTypeLike = np.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)

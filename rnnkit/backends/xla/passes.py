@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from rnnkit.backends import windows
 from rnnkit.backends.autodiff import step_program, weight_gradients
-from rnnkit.backends.autodiff.graph import Value, Walker
+from rnnkit.backends.autodiff.graph import Value, Walker, result_types
 from rnnkit.backends.autodiff.step_program import Arguments, StepProgram
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks, spread_over_rows
 from rnnkit.backends.reference import PlainOps
@@ -36,7 +36,7 @@ class Step:
             arguments = Arguments(operands.state, inputs, None, *_constants(operands))
             return arguments, windows.read_step(masks, 0), operands.matrices
 
-        trace = functools.partial(step_program.trace, recurrence, *jax.eval_shape(one_step, operands, masks))
+        trace = functools.partial(step_program.trace, recurrence, *result_types(one_step, operands, masks))
         self.recurrence, self.program = recurrence, functools.cache(trace)
 
 

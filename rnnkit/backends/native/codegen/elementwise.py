@@ -5,6 +5,7 @@ They use only operations that IEEE 754 defines exactly, so every processor gives
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -143,10 +144,10 @@ def _round_to_bfloat16(x: Vector) -> Vector:
 
 
 RULES: dict[str, Callable[..., Vector]] = {
-    **dict.fromkeys(("add", "add_any"), Vector.__add__),
-    "sub": Vector.__sub__,
-    "mul": Vector.__mul__,
-    "div": Vector.__truediv__,
+    **dict.fromkeys(("add", "add_any"), operator.add),
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
     "neg": _negate,
     "abs": lambda x: x.call("fabs"),
     "sign": lambda x: x.replace(x > 0, 1).replace(x < 0, -1),
@@ -165,16 +166,16 @@ RULES: dict[str, Callable[..., Vector]] = {
     "log1p": _log1p,
     "logistic": _sigmoid,
     "tanh": _tanh,
-    "lt": Vector.__lt__,
-    "le": Vector.__le__,
-    "gt": Vector.__gt__,
-    "ge": Vector.__ge__,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
     "eq": Vector.equals,
     "ne": Vector.differs,
     "is_finite": lambda x: x.call("fabs") < math.inf,
-    "and": Vector.__and__,
-    "or": Vector.__or__,
-    "xor": Vector.__xor__,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
     "not": lambda x: x ^ 1,
     "select_n": lambda where, if_false, if_true: if_false.replace(where, if_true),
     # These three are no primitives of JAX.

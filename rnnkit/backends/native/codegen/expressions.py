@@ -240,6 +240,7 @@ class Expressions:
         if expression.is_uniform or not (offset or repeat):
             return expression
         if (key := (expression, offset, repeat)) not in self._known:
+            parts: Any
             if expression.operation == "load":
                 parts = "element" if repeat else "load", (), expression.detail.after(offset)
             else:
@@ -248,7 +249,7 @@ class Expressions:
                     tuple(self._shift(x, offset, repeat) for x in expression.operands),
                     None,
                 )
-            self._known[key] = self._make(*parts, expression.is_bool)
+            self._known[key] = self._make(parts[0], parts[1], parts[2], expression.is_bool)
         return self._known[key]
 
     def _make(self, operation: str, operands: tuple[Any, ...], detail: Any, is_bool: bool) -> Expression:

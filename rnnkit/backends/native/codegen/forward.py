@@ -8,15 +8,15 @@ from rnnkit.backends.native.codegen.rows import Kernel, Row
 
 
 class ForwardKernel(Kernel):
-    """Takes `(operands, masks)`. Gives the final state, the outputs, and None or what the backward pass needs."""
+    """Takes `(operands, masks)`. Gives the results, and None or what the backward pass needs."""
 
     backward = False
 
     def run_group(self, arguments: Any, results: Any) -> None:
         code, plan = self.code, self.plan
-        final, outputs, kept = self.of_member(results)
+        (final, outputs), kept = self.of_member(results)
         self._outputs = self.layout.signature.recurrence.output_parts(outputs)
-        residuals, checkpoints = kept or (None, None)
+        residuals, checkpoints = kept or (None, {})
         with self.each_block():
             with self.each_row() as row:
                 self.load_state(self.area("state", row.local), self.operands.state, row.number)

@@ -33,23 +33,23 @@ _STRETCH = 512  # Columns.
 class Left(NamedTuple):
     """Strides are in bytes. With the two swapped, this is the transposed matrix."""
 
-    address: Integer
-    row: Integer
-    term: Integer = 4
+    address: Any
+    row: Any
+    term: Any = 4
 
 
 class Right(NamedTuple):
     """A matrix in panels of `panel_width` columns, which may be where it is stored or a packed copy."""
 
-    address: Integer
-    term: Integer
-    panel: Integer
+    address: Any
+    term: Any
+    panel: Any
 
 
 class Result(NamedTuple):
-    address: Integer
-    row: Integer
-    add: Integer = 0
+    address: Any
+    row: Any
+    add: Any = 0
     """Whether the product is added to what is there."""
 
 
@@ -119,9 +119,9 @@ def multiply(
     code.call("multiply", job, flip, *sizes, *left, *right, *out)
 
 
-def pack(code: Code, to: Int, matrix: Right, terms: Integer, columns: Integer, part: Int, parts: Int) -> None:
-    """Copies one of several parts of a matrix that is in place."""
-    width = panel_width(code.target)
+def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: Int, parts: Int) -> None:
+    """Copies one of several parts of a matrix that is in place. `shape` is its terms and columns."""
+    (terms, columns), width = shape, panel_width(code.target)
     panels = (columns + width - 1) // width
     first, stop = part * panels // parts, (part + 1) * panels // parts
     columns = code.minimum(stop * width, columns) - first * width

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.tree_util import PyTreeDef
 
 from rnnkit.backends.native.codegen import matmul, threads
 from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Code, Int, Integer, Variable
@@ -59,7 +58,7 @@ class Kernel(abc.ABC):
 
     backward: bool
 
-    def __init__(self, code: Code, layout: Any, tree: PyTreeDef) -> None:
+    def __init__(self, code: Code, layout: Any, tree: Any) -> None:
         self.code, self.layout, self._tree = code, layout, tree
         threads.define_handler(code, self._task)
 
@@ -93,7 +92,7 @@ class Kernel(abc.ABC):
                         code,
                         copy[member],
                         stored(name, member),
-                        *self.terms_and_columns(name),
+                        self.terms_and_columns(name),
                         part,
                         plan.parts,
                     )
@@ -111,7 +110,7 @@ class Kernel(abc.ABC):
             self.matrices[name] = matmul.Right(*(code.select(is_packed(name), *pair) for pair in both))
         self.run_group(arguments, results)
 
-    def shape(self, name: str) -> tuple[Integer, ...]:
+    def shape(self, name: str) -> tuple[Any, ...]:
         return (
             (self.plan.in_features, self.layout.signature.gates)
             if name == "kernel"
@@ -177,7 +176,7 @@ class Kernel(abc.ABC):
         return getattr(self.scratch, name) + index * self.layout.memory.pitch(name)
 
     def each_part(self, area: Int, arrays: dict[str, Int], index: Int) -> Iterator[tuple[Int, Int, int]]:
-        """For each part of the state that `arrays` has: its address in an area, that in row `index`, its width."""
+        """Each part that `arrays` has: its address in an area, its address in row `index`, and its width."""
         for name, array in arrays.items():
             width = self.layout.widths[name]
             yield area + 4 * self.layout.state[name].offset, array + index * (4 * width), width

@@ -76,7 +76,7 @@ def share(code: Code, job: Int, count: Int, parts: Int, body: Callable[[Int, Int
 
 
 def _define_wait(code: Code) -> None:
-    with code.function("pause", 1) as (looks,), code.either(looks < _SPINS) as (briefly, longer):
+    with code.function("pause", 1) as (so_far,), code.either(so_far < _SPINS) as (briefly, longer):
         with briefly:
             hint = (
                 ("llvm.x86.sse2.pause", VOID) if code.target.is_x86 else ("llvm.aarch64.hint", VOID, INT32(1))
@@ -106,14 +106,14 @@ def _define_wait(code: Code) -> None:
 def _define_work(code: Code) -> None:
     with code.function("work", 1) as (job,):
         restore = _flush_subnormals(code)
-        worker, number = _add(code, job + _ARRIVED, 1), Variable(code, _add(code, job + _CLAIMED, 1))
+        worker, ticket = _add(code, job + _ARRIVED, 1), Variable(code, _add(code, job + _CLAIMED, 1))
         first, second, total = (code.word(job + _PHASE_ENDS + 8 * phase) for phase in range(3))
-        with code.repeat(lambda: number.value < total):
-            earlier = code.select(number.value < first, 0, code.select(number.value < second, first, second))
+        with code.repeat(lambda: ticket.value < total):
+            earlier = code.select(ticket.value < first, 0, code.select(ticket.value < second, first, second))
             code.call("wait", job, worker, earlier)
-            code.call(code.word(job + _TASK), job, number.value, worker)
+            code.call(code.word(job + _TASK), job, ticket.value, worker)
             _add(code, job + _FINISHED, 1)
-            number.value = _add(code, job + _CLAIMED, 1)
+            ticket.value = _add(code, job + _CLAIMED, 1)
         # A thread that arrives after the call has returned gets here at once, and has touched only the job.
         code.call("wait", job, worker, total)
         restore()
@@ -135,8 +135,8 @@ def _define_run(code: Code) -> None:
         for index, value in enumerate((workers, task, workers, *phase_ends, job + size)):
             code.store(job + 8 * index, value)
         for kind, count, first in (ffi.ARGUMENTS, arguments, 0), (ffi.RESULTS, results, arguments):
-            with code.loop(0, count) as index:
-                code.store(job + size + 8 * (first + index), ffi.buffer(code, frame, kind, index))
+            with code.loop(0, count) as at:
+                code.store(job + size + 8 * (at + first), ffi.buffer(code, frame, kind, at))
         with code.loop(1, workers), code.when(ffi.schedule(code, frame, code.address_of("work"), job) == 0):
             _release(code, job)
         code.call("work", job)
@@ -207,7 +207,7 @@ def _add(code: Code, address: Int, amount: int) -> Int:
 
 
 def _change(code: Code, address: Int, old: int, new: int) -> Int:
-    """Whether the value was `old`, and has been replaced. It looks first, to leave the line in other caches."""
+    """Whether the value was `old`, and has been replaced. It looks first, since that is cheaper."""
     changed = Variable(code, 0)
     with code.when(_read(code, address) == old):
         pair = code.emit.cmpxchg(_typed(code, address), code.raw(old), code.raw(new), "acq_rel", "acquire")
