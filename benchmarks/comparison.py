@@ -91,6 +91,10 @@ def _against_peers(cell: str, shape: Shape, form: Form, rounds: int, rate: float
             yield Measurement("Temporary memory of training", "Flax", case, least / ours.temporary_bytes)
             compiling = flax["Flax 1"].compile_seconds / ours.compile_seconds
             yield Measurement("Compiling training", "Flax", case, compiling, ours.compile_seconds)
+            longer = shape._replace(steps=shape.steps + 1)
+            again = with_rnnkit(rnn, longer, train, seq_lengths=form.lengths).compile_seconds
+            theirs = with_flax(cell, longer, train, 1, form=form).compile_seconds
+            yield Measurement("Compiling training for a new length", "Flax", case, theirs / again, again)
 
 
 def _interfaces(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:

@@ -33,7 +33,8 @@ def check(
         return None
     if by_example:
         _check_ids(key, example_ids, batch_shape)
-    return ids
+    # Without x64, jit turns an id from 2**31 on into a negative int32, whose bits are still that id's.
+    return ids.astype(np.uint32) if ids is not None and ids.dtype == np.int32 else ids
 
 
 def _check_ids(key: Array, ids: object, batch_shape: validation.Shape) -> None:

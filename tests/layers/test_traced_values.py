@@ -37,12 +37,10 @@ def dropout(**keywords):
     [
         (apply, "mask", [1.0, 0, 1, 1], [0, 0, 0, -1e9]),
         (apply, "resets", [0, 0, 1, 0], [1, 1, 2, 2]),
-        (apply, "example_ids", 5, -1),
         (time_major, "mask", [1.0, 0, 1, 1], [1, 1, np.nan, 1]),
         (step, "mask", 1.0, 0.5),
         (step, "reset", 1, -1),
         (dropout, "mask", [1.0, 0, 1, 1], [0, 0, 0, -np.inf]),
-        (dropout, "example_ids", 5, -1),
         (dropout, "start", 5, -1),
     ],
 )
@@ -54,6 +52,12 @@ def test_only_the_row_with_the_bad_value_is_nan(function, name, good, bad):
     actual = jax.device_get(traced(**{name: np.array([good, bad])}))
     assert_close(*(jax.tree.map(lambda leaf: np.asarray(leaf)[0], result) for result in (actual, expected)))
     assert all(np.isnan(leaf[1]).all() for leaf in jax.tree.leaves(actual))
+
+
+@pytest.mark.parametrize("function", [apply, dropout])
+def test_the_largest_ids_give_the_same_masks_when_jit_cuts_them_to_32_bits(function):
+    ids = np.array([2**31, 2**32 - 1], np.int64)
+    assert_close(jax.jit(function)(example_ids=ids), function(example_ids=ids))
 
 
 def test_the_gradient_does_not_silently_omit_a_bad_row():
@@ -79,6 +83,8 @@ def test_numbers_past_32_bits_never_repeat_a_mask():
         wide = np.array([3, 2**32 + 3])
         for name in ("example_ids", "start"):
             assert np.isnan(jax.jit(dropout)(**{name: wide})).all(axis=(1, 2)).tolist() == [False, True]
+        for ids in (wide, np.array([3, -1])):
+            assert np.isnan(jax.jit(apply)(example_ids=ids)[1]).all(axis=(1, 2)).tolist() == [False, True]
         drawn = jax.vmap(keys)(jnp.array([3, 2**32 + 3, 3 - 2**32, 3]), jnp.array([0, 0, 0, 2**32]))
         assert drawn[0].tolist() == keys(3, 0).tolist()
         assert len(np.unique(np.asarray(drawn), axis=0)) == 4

@@ -1,6 +1,6 @@
 """Persistent kernels for Hopper GPUs: one launch runs a whole sequence, with the weights on the chip.
 
-docs/kernels.md describes the design, and the job of each file.
+docs/internals/pallas.md describes the design, and the job of each file.
 """
 
 import functools
