@@ -7,20 +7,21 @@ into and out of a stack of windows. Here windows are read and written in place.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from rnnkit.backends import windows
 from rnnkit.backends.autodiff.custom_rule import with_backward_pass
 
 
 class Results(NamedTuple):
-    state: Any
+    state: PyTree
     ys: Array
-    history: Any
+    history: PyTree
     """Further arrays with a time axis."""
 
 
@@ -31,8 +32,8 @@ Function = Callable[..., Results]
 class Sweep(NamedTuple):
     """One pass over the inputs, in one direction."""
 
-    weights: Any
-    state: Any
+    weights: PyTree
+    state: PyTree
 
 
 def run(
@@ -41,13 +42,12 @@ def run(
     time_axis: int,
     reverse: Sequence[bool],
     operands: tuple[Sequence[Sweep], Array],
-    constants: tuple[Any, Any],
+    constants: tuple[PyTree, PyTree],
 ) -> Results:
-    """`function` for each sweep over `xs`: lists of their states and histories, and `ys` side by side."""
+    """Runs `function` for each sweep over `xs`. Their states and histories are listed, their `ys` joined."""
     loops = _Loops(jax.jit(function), every, time_axis, tuple(reverse))
-    return with_backward_pass(forward=loops.forward, backward=loops.backward, plain=loops.whole)(
-        operands, constants
-    )
+    windowed = with_backward_pass(forward=loops.forward, backward=loops.backward, plain=loops.whole)
+    return windowed(operands, constants)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +57,16 @@ class _Loops:
     time_axis: int
     reverse: tuple[bool, ...]
 
-    def whole(self, operands: Any, constants: Any) -> Results:
+    def whole(self, operands: PyTree, constants: PyTree) -> Results:
         sweeps, xs = operands
         states, ys, histories = zip(*(self.function(*sweep, xs, *constants) for sweep in sweeps), strict=True)
         return Results(list(states), jnp.concatenate(ys, axis=-1), list(histories))
 
-    def forward(self, operands: Any, constants: Any, *, taped: bool) -> tuple[Results, Any]:
+    def forward(self, operands: PyTree, constants: PyTree, *, taped: bool) -> tuple[Results, PyTree]:
         (sweeps, xs), (timed, fixed) = operands, constants
         axis, steps = self.time_axis, xs.shape[self.time_axis]
 
-        def run_window(weights: Any, column: int, start: Array, length: int, carry: Any) -> Any:
+        def run_window(weights: PyTree, column: int, start: Array, length: int, carry: PyTree) -> PyTree:
             (state, ys, history), saved = carry
             saved = windows.write(saved, jax.tree.map(lambda a: a[None], state), start // self.every)
             new = self.function(weights, state, *windows.read((xs, timed), start, length, axis), fixed)
@@ -88,11 +88,13 @@ class _Loops:
             checkpoints.append(saved)
         return Results(states, ys, histories), checkpoints if taped else None
 
-    def backward(self, operands: Any, constants: Any, checkpoints: Any, d_results: Results) -> Any:
+    def backward(
+        self, operands: PyTree, constants: PyTree, checkpoints: PyTree, d_results: Results
+    ) -> PyTree:
         (sweeps, xs), (timed, fixed) = operands, constants
         axis, width = self.time_axis, d_results.ys.shape[-1] // len(sweeps)
 
-        def run_window(index: int, start: Array, length: int, carry: Any) -> Any:
+        def run_window(index: int, start: Array, length: int, carry: PyTree) -> PyTree:
             (d_weights, d_state), d_xs = carry
             window, now, d_ys, d_history, d_earlier = windows.read(
                 (xs, timed, d_results.ys, d_results.history[index], d_xs), start, length, axis

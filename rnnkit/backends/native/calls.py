@@ -20,7 +20,7 @@ from rnnkit.backends.native.codegen import compiler, layout, matmul, threads
 from rnnkit.backends.native.codegen.backward import BackwardKernel
 from rnnkit.backends.native.codegen.builder import Code, Target
 from rnnkit.backends.native.codegen.forward import ForwardKernel
-from rnnkit.backends.native.codegen.rows import Scratch
+from rnnkit.backends.native.codegen.rows import Kernel, Scratch
 from rnnkit.core.precision import cast
 
 T = TypeVar("T")
@@ -33,14 +33,12 @@ def signature(
     recurrence: Recurrence, weights: dict[str, tuple[int, ...]], has_zoneout_masks: bool
 ) -> layout.Signature:
     """`weights` has the shape of each arranged weight."""
-    step_only = Recurrence(
-        recurrence.cell,
-        dataclasses.replace(recurrence.matmul, precision=None),
-        time_axis=0,
-        recurrent_dropout_rate=recurrence.recurrent_dropout_rate,
-        zoneout_rate=recurrence.zoneout_rate,
-        return_states=recurrence.return_states,
-    )
+    # The loops around the step do these, or they only steer the choice of path. Calls that differ in nothing
+    # else share their code.
+    around = "reverse", "use_bias", "draws_masks", "named_path", "resets", "truncate_every"
+    defaults = {name: getattr(Recurrence, name) for name in around}
+    product = dataclasses.replace(recurrence.matmul, precision=None)
+    step_only = dataclasses.replace(recurrence, matmul=product, time_axis=0, **defaults)
     others = tuple(sorted((name, shape) for name, shape in weights.items() if name != "kernel"))
     return layout.Signature(step_only, weights["kernel"][-1], others, has_zoneout_masks)
 
@@ -122,14 +120,17 @@ class Call(NamedTuple):
 
     def _run(
         self,
-        kernel: Any,
+        kernel: type[Kernel],
         step: layout.Layout,
         schedule: plan.Plan,
         multiplied: list[str],
-        more: Any,
-        results: Any,
-    ) -> Any:
-        """Packed copies of the `multiplied` matrices, and working memory, are further results."""
+        more: tuple[PyTree, ...],
+        results: PyTree,
+    ) -> PyTree:
+        """Runs a kernel on the operands, the masks and `more`, for `results` of these types.
+
+        Packed copies of the `multiplied` matrices, and working memory, are further results.
+        """
         target, weights = compiler.host(), _weights(self.operands)
 
         def packed(name: str) -> jax.ShapeDtypeStruct:
@@ -141,16 +142,9 @@ class Call(NamedTuple):
 
         # The kernels multiply in float32, where a product of two 16-bit numbers is exact.
         factors = {name: getattr(self.operands, name) for name in ("kernel", "matrices", "xs")}
-        arguments = (
-            self.operands._replace(**cast(self.recurrence.matmul.round(factors), np.float32)),
-            self.masks,
-            *more,
-        )
-        types = (
-            results,
-            {name: packed(name) for name in multiplied},
-            _scratch(step, schedule, kernel.backward),
-        )
+        operands = self.operands._replace(**cast(self.recurrence.matmul.round(factors), np.float32))
+        arguments, scratch = (operands, self.masks, *more), _scratch(step, schedule, kernel.backward)
+        types = results, {name: packed(name) for name in multiplied}, scratch
         leaves, tree = jax.tree.flatten((arguments, types))
         strides = [(leaf.shape[0] != 1) * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves]
         numbers = np.array([*schedule, *strides], np.int64).view(np.uint32)
@@ -161,9 +155,8 @@ class Call(NamedTuple):
 
 def _scratch(step: layout.Layout, schedule: plan.Plan, backward: bool) -> Scratch:
     def area(rows: int, pitch: int) -> jax.ShapeDtypeStruct:
-        return _array(
-            schedule.workers, math.ceil(rows * pitch / 128) * 32
-        )  # No two workers share a cache line.
+        """Rounded up, so that no two workers share a cache line."""
+        return _array(schedule.workers, math.ceil(rows * pitch / 128) * 32)
 
     rows, entries, pitch = schedule.block_rows, schedule.block_rows * schedule.window, step.memory.pitch
     return Scratch(
@@ -182,7 +175,7 @@ def run(name: str, types: list[jax.ShapeDtypeStruct], *arguments: Any) -> Any:
 
 
 @functools.cache
-def _compile(kernel: Any, step: layout.Layout, tree: Any, target: Target) -> str:
+def _compile(kernel: type[Kernel], step: layout.Layout, tree: Any, target: Target) -> str:
     code = Code(target)
     kernel(code, step, tree)
     return compiler.register(code)

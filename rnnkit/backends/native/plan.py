@@ -4,7 +4,9 @@ No choice here changes an output's bits. Those of the weight gradients follow th
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+N = TypeVar("N")
 
 TILE_ROWS = 6
 """The most rows that the matmul multiplies at once."""
@@ -31,44 +33,47 @@ class Sizes(NamedTuple):
     """The elements of the matrices that one step multiplies by."""
 
 
-class Plan(NamedTuple):
+class Plan(NamedTuple, Generic[N]):
     """What a kernel reads when it runs: integers here, and `builder.Int`s while its code is written."""
 
-    workers: Any
-    packs: Any
+    workers: N
+    packs: N
     """The tasks up to this number pack the matrices."""
-    runs: Any
+    runs: N
     """Then each task up to this number runs one group of one member's rows through all steps."""
-    tasks: Any
+    tasks: N
     """The rest add up the groups' weight gradients."""
-    parts: Any
+    parts: N
     """The tasks for each member in the first and last phase."""
-    packs_kernel: Any
-    packs_matrices: Any
-    groups: Any
+    packs_kernel: N
+    packs_matrices: N
+    """Whether the input kernel, and whether the step's matrices, are packed or read where they are."""
+    groups: N
     """Row r belongs to group r % groups, which balances a batch that is sorted by length."""
-    block_rows: Any
+    block_rows: N
     """A group runs this many rows at a time."""
-    window: Any
+    window: N
     """The steps whose inputs are projected at once, or whose weight gradients are formed at once."""
-    interval: Any
+    interval: N
     """The steps between the states that the forward pass keeps. It is the backward pass's window."""
-    steps: Any
-    rows: Any
-    in_features: Any
-    in_pitch: Any
+    steps: N
+    rows: N
+    in_features: N
+    in_pitch: N
     """Bytes from one row of a window's inputs to the next."""
-    row_stride: Any
-    time_stride: Any
+    row_stride: N
+    time_stride: N
     """With `row_stride`: where a step of a row lies in the inputs and outputs."""
-    reverse: Any
+    reverse: N
 
 
 def interval(sizes: Sizes, cores: int) -> int:
     return min(sizes.steps, max(_SHORTEST_INTERVAL, _BACKWARD_ENTRIES // _split(sizes, cores, True)[2]))
 
 
-def make(sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major: bool, reverse: bool) -> Plan:
+def make(
+    sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major: bool, reverse: bool
+) -> Plan[int]:
     members, steps, rows, in_features, _, _ = sizes
     workers, groups, block_rows = _split(sizes, cores, backward)
     parts = math.ceil(workers / members)
@@ -81,23 +86,24 @@ def make(sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major:
     packs = members * parts * (packs_kernel or packs_matrices)
     runs = packs + members * groups
     return Plan(
-        workers,
-        packs,
-        runs,
-        runs + (members * parts if backward and groups > 1 else 0),
-        parts,
-        int(packs_kernel),
-        int(packs_matrices),
-        groups,
-        block_rows,
-        interval if backward else min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),
-        interval,
-        steps,
-        rows,
-        in_features,
-        4 * (in_features + -in_features % 16 | 16),
-        *((1, rows) if time_major else (steps, 1)),
-        int(reverse),
+        workers=workers,
+        packs=packs,
+        runs=runs,
+        tasks=runs + (members * parts if backward and groups > 1 else 0),
+        parts=parts,
+        packs_kernel=int(packs_kernel),
+        packs_matrices=int(packs_matrices),
+        groups=groups,
+        block_rows=block_rows,
+        window=interval if backward else min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),
+        interval=interval,
+        steps=steps,
+        rows=rows,
+        in_features=in_features,
+        in_pitch=64 * (math.ceil(in_features / 16) | 1),  # An odd number of cache lines.
+        row_stride=1 if time_major else steps,
+        time_stride=rows if time_major else 1,
+        reverse=int(reverse),
     )
 
 
@@ -111,6 +117,7 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     is_wide = sizes.recurrent > _IN_CACHE
     groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // (_BLOCK_ROWS if is_wide else 1)))
     rows = math.ceil(sizes.rows / groups)
+    # A helper would only wait, unless a step's matmul or the projection of a window is worth sharing.
     largest = max(max(rows, 3) * sizes.recurrent, _FORWARD_ENTRIES * sizes.in_features * sizes.gates // 4)
     workers = min(workers, sizes.members * groups * max(1, largest // WORTH_A_HELPER))
     return workers, groups, math.ceil(rows / math.ceil(rows / (_WIDE_BLOCK_ROWS if is_wide else _BLOCK_ROWS)))
