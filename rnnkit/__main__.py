@@ -16,7 +16,11 @@ from rnnkit.core.precision import Matmul, accumulation_dtype
 def main() -> None:
     print(f"rnnkit {rnnkit.__version__}, Python {platform.python_version()}, {platform.platform()}")
     installed = {f"{package.name} {package.version}" for package in importlib.metadata.distributions()}
-    print(", ".join(sorted(line for line in installed if re.match(r"jax|flax |numpy |nvidia.cudnn", line))))
+    print(
+        ", ".join(
+            sorted(line for line in installed if re.match(r"jax|flax |llvmlite |numpy |nvidia.cudnn", line))
+        )
+    )
     print(f"XLA_FLAGS: {os.environ.get('XLA_FLAGS', 'not set')}")
     for device in jax.local_devices():
         print(f"{device}: {device.device_kind}, {machine.describe(device)}")

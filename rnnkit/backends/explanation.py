@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from rnnkit.core import sharding
+
 SHARDED = "the compiler splits this program over several devices; under shard_map each shard runs the kernels"
 
 
@@ -28,6 +30,8 @@ class _Question:
     """Each is a new cache key for `jit`, so that the calls inside a jitted function are traced again."""
 
     choices: list[Choice] = dataclasses.field(default_factory=list)
+    undecided: list[int] = dataclasses.field(default_factory=list)
+    """The indices of the native choices outside any `shard_map`, which a sharded program overturns."""
 
 
 _question = jax.make_user_context(default_value=None)
@@ -42,22 +46,22 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Cho
     with _question(question):
         traced = jax.jit(functools.partial(function, **kwargs)).trace(*args)
         # Whether a program is split over devices may show only when it is lowered.
-        if jax.device_count() > 1 and any(choice.implementation == "native" for choice in question.choices):
+        if jax.device_count() > 1 and question.undecided:
             traced.lower()
     return question.choices
 
 
 def note(choice: Callable[[], Choice]) -> None:
     """Records a choice, if `explain` is running."""
-    if _question.value is not None:
-        _question.value.choices.append(choice())
+    if (question := _question.value) is not None:
+        question.choices.append(choice())
+        if question.choices[-1].implementation == "native" and not sharding.manual_axes():
+            question.undecided.append(len(question.choices) - 1)
 
 
 def note_portable(reason: str) -> None:
     """Records that the calls which were traced for the kernels are being lowered as the portable scan."""
-    choices = _question.value.choices if _question.value else []
-    for index, (implementation, others) in enumerate(choices):
-        if implementation == "native":
-            choices[index] = Choice(
-                "xla", {"native": reason} | {n: why for n, why in others.items() if n != "xla"}
-            )
+    while (question := _question.value) and question.undecided:
+        index = question.undecided.pop()
+        others = {name: why for name, why in question.choices[index].passed_over.items() if name != "xla"}
+        question.choices[index] = Choice("xla", {"native": reason} | others)

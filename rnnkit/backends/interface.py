@@ -76,6 +76,8 @@ class Recurrence:
     """Whether the types of its arrays show that the compiler splits the call over several devices."""
     named_path: bool = False
     """Whether the layer asks for its back end by name, so that no other may stand in."""
+    later_in_features: int | None = None
+    """In a stack, the width of the inputs of each layer after the first."""
     _: dataclasses.KW_ONLY
     resets: bool = False
     recurrent_dropout_rate: float = 0.0

@@ -310,6 +310,7 @@ class RNN:
             draws_masks=drops,
             is_sharded=sharding.is_split(call),
             named_path=self.implementation is not None,
+            later_in_features=self.out_features if self.num_layers > 1 else None,
             resets=call.resets is not None,
             recurrent_dropout_rate=drops * float(self.recurrent_dropout_rate),
             zoneout_rate=float(self.zoneout_rate),

@@ -1,13 +1,16 @@
 """Checks a user's own cell."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
+from rnnkit.backends import Refusal
 from rnnkit.carry import Carry
 from rnnkit.cells import Cell
 from rnnkit.layers.rnn import RNN
@@ -21,7 +24,8 @@ def assert_valid_cell(cell: Cell, *, in_features: int = 3, seed: int = 0) -> Non
     """Checks a cell in float64, on random weights and inputs with padding and resets. Use a small one.
 
     Values and gradients are finite and equal on the tuned and reference paths, gradients match finite
-    differences, rows are independent, and single steps agree with the whole sequence.
+    differences, rows are independent, and single steps agree with the whole sequence. If the native kernels
+    can run the cell, they are compared with the reference path too, in float32.
     """
     rng = np.random.default_rng(seed)
 
@@ -78,3 +82,11 @@ def assert_valid_cell(cell: Cell, *, in_features: int = 3, seed: int = 0) -> Non
             inputs,
             sizes=[1],
         )
+
+    narrow, results = jax.tree.map(lambda array: np.asarray(array, np.float32), arguments), {}
+    with contextlib.suppress(Refusal):
+        for name in ("native", "reference"):
+            value, gradients = jax.jit(jax.value_and_grad(loss), static_argnums=1)(narrow, name)
+            # They share one scale, because a gradient that is truly 0 comes out as rounding noise.
+            results[name] = {"loss": value, "gradients": ravel_pytree(gradients)[0]}
+        compare(results["native"], results["reference"], "with implementation='native'", 1e-4)

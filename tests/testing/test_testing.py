@@ -109,3 +109,14 @@ def test_wide_complex_and_masked_results():
     testing.assert_same_across_implementations(lambda name: jnp.array(1j + 1e-6 * (name == "xla")))
     with pytest.raises(AssertionError, match="1 of 2 entries"):
         testing.assert_same_across_implementations(lambda name: jnp.array([-1e9, 1.0 + (name == "xla")]))
+
+
+def test_a_cell_is_checked_on_the_native_path_too(monkeypatch):
+    native = rnnkit.backends.BACKENDS["native"]
+
+    def forgets_the_bias(recurrence, operands, masks):
+        return native.run(recurrence, operands._replace(bias=None), masks)
+
+    monkeypatch.setitem(rnnkit.backends.BACKENDS, "native", native._replace(run=forgets_the_bias))
+    with pytest.raises(AssertionError, match="differs with implementation='native'"):
+        testing.assert_valid_cell(rnnkit.ElmanCell(7), in_features=5)

@@ -1,7 +1,8 @@
 """CPU kernels that are generated from the cell. docs/internals/native.md describes the design.
 
-This module says when they may run. `primitives` and `transforms` fit them into JAX, `calls` and `plan` size
-their work, and `codegen` writes them. Those load llvmlite, so they are imported at first use.
+This module says when they may run, and `eligibility` for which cells. `primitives` and `transforms` fit them
+into JAX, `calls` and `plan` size their work, and `codegen` writes them. Those load llvmlite, so they are
+imported at first use.
 """
 
 import functools
@@ -41,7 +42,12 @@ def refusal(recurrence: Recurrence, shape: Shape, machine: Machine) -> str | Non
         return f"an exported function has to run without rnnkit, and the shape {shape} is symbolic"
     if recurrence.is_sharded:
         return explanation.SHARDED
-    return unavailable() or _unsupported(recurrence, shape[-1])
+    if reason := unavailable():
+        return reason
+    from rnnkit.backends.native.eligibility import unsupported
+
+    later = recurrence.later_in_features
+    return unsupported(recurrence, shape[-1]) or (unsupported(recurrence, later) if later else None)
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
@@ -53,14 +59,14 @@ def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results
 @functools.cache
 def unavailable() -> str | None:
     """Why no kernel can run in this process, or None. The first call compiles a small one, and checks it."""
-    if reason := host.obstacle():
-        return reason
-    from rnnkit.backends.native import calls, transforms  # noqa: F401
-
     try:
+        if reason := host.obstacle():
+            return reason
+        from rnnkit.backends.native import calls, transforms  # noqa: F401
+
         answer = calls.outside_transforms(known_answer)
-    except RuntimeError as error:
-        return f"a kernel failed its check at first use: {error}"
+    except Exception as error:  # Another release of llvmlite or JAX may fail in any way.
+        return f"a kernel failed its check at first use: {error!r}"
     return None if answer == _KNOWN_ANSWER else f"a kernel gave a wrong answer at first use: {answer}"
 
 
@@ -75,25 +81,3 @@ def known_answer() -> str:
     recurrence = Recurrence(GRUCell(23), Matmul(float32, float32), time_axis=0)
     _, outputs = jax.jit(functools.partial(run, recurrence))(operands, StepMasks(None, None))
     return hashlib.sha256(np.asarray(outputs).tobytes()).hexdigest()[:16]
-
-
-@functools.lru_cache(1024)
-def _unsupported(recurrence: Recurrence, in_features: int) -> str | None:
-    """What the kernels lack for the cell, in either pass."""
-    from rnnkit.backends.native import calls
-    from rnnkit.backends.native.codegen import layout
-
-    cell = recurrence.cell
-    weights = {
-        name: w for name, w in cell.weights(in_features).items() if recurrence.use_bias or w.role != "bias"
-    }
-    types = {name: jax.ShapeDtypeStruct(weight.shape, np.float32) for name, weight in weights.items()}
-    shapes = {
-        name: array.shape for name, array in jax.eval_shape(lambda w: dict(cell.arrange(w)), types).items()
-    }
-    signature = calls.signature(recurrence, shapes, bool(recurrence.zoneout_rate and recurrence.draws_masks))
-    try:
-        layout.forward(signature, True), layout.backward(signature)
-    except host.Unsupported as error:
-        return str(error)
-    return None

@@ -46,7 +46,7 @@ def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results
 
 def _forward_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, this: Pass) -> Any:
     recurrence, _, operands, masks = call = this.call(arrays)
-    interval = this.interval or call.interval()
+    interval = this.interval or (call.interval() if call.members != 0 else 1)
     results, kept = primitives.forward(recurrence, operands, masks, interval)
 
     def jvp(known: PyTree, d_operands: Operands) -> Results:
@@ -57,12 +57,9 @@ def _forward_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, this: Pass
     def vjp(known: PyTree, d_results: Results) -> Operands:
         (arrays, tree), (given, structure) = jax.tree.flatten((*known, d_results)), jax.tree.flatten(known[0])
         found = backward_p.bind(*arrays, this=Pass(recurrence, tree, interval, (True,) * len(given)))
-        pairs = zip(
-            given, found, strict=True
-        )  # The members' terms are added up for an operand that they share.
-        return jax.tree.unflatten(
-            structure, [d if a.shape == d.shape else d.sum(0, keepdims=True) for a, d in pairs]
-        )
+        # The members' terms are added up for an operand that they share.
+        sums = map(lambda a, d: d if a.shape == d.shape else d.sum(0, keepdims=True), given, found)
+        return jax.tree.unflatten(structure, sums)
 
     d_operands = _instantiated(this.tree.unflatten(tangents)[0])
     d_results = linear_call(jvp, vjp, (operands, masks, kept), d_operands, like=results)
@@ -103,7 +100,7 @@ def _batch_forward(axis: Any, arrays: Sequence[Array], dims: Any, *, this: Pass)
     """Lanes that share their weights become rows of one batch."""
     operands, masks = this.tree.unflatten(range(len(arrays)))
     mapped = {index for index, dim in enumerate(dims) if dim is not None}
-    if not mapped or mapped & set(jax.tree.leaves(operands[:4])):
+    if not mapped or axis.size == 0 or mapped & set(jax.tree.leaves(operands[:4])):
         return _batch_as_members(forward_p, axis, arrays, dims, this=this)
     arrays, in_xs = list(arrays), 2 - this.recurrence.time_axis
     for tree, at in ((operands.state, operands.reset_to), 1), (masks, 2), (operands.xs, in_xs):
