@@ -41,7 +41,7 @@ def test_a_folder_imports_only_from_earlier_levels():
 def test_imports_load_no_more_than_they_need():
     program = """if True:
         import sys, rnnkit
-        assert not {"flax", "chex", "torch", "keras", "onnx"} & sys.modules.keys()
+        assert not {"flax", "chex", "torch", "keras", "onnx", "llvmlite"} & sys.modules.keys()
         rnnkit.linen.LSTM
         assert "flax.nnx" not in sys.modules
         sys.modules["flax.nnx"] = None

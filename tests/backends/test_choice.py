@@ -20,15 +20,16 @@ def test_explain_sees_every_layer_of_a_jitted_model_each_time():
     run(variables, XS)
     for _ in range(2):
         first, second = rnnkit.explain(run, variables, XS)
-        assert (first.implementation, second.implementation) == ("xla", "reference")
-    assert str(first).startswith("xla\n  not cudnn: it needs an NVIDIA GPU")
+        assert (first.implementation, second.implementation) == ("native", "reference")
+    assert str(first).startswith("native\n  not cudnn: it needs an NVIDIA GPU")
+    assert first.passed_over["xla"] == "native is preferred"
     assert "slowest" in first.passed_over["reference"]
     assert "GRUCell" in second.passed_over["cudnn"]
     assert second.passed_over["xla"] == "the layer asks for reference"
 
 
 def test_the_tuning_follows_the_platform_compiled_for():
-    rnn = rnnkit.GRU(4)
+    rnn = rnnkit.GRU(4, implementation="xla")
     traced = jax.jit(rnn.apply).trace(random_params(rnn, 3), normal(0, 2, 64, 3))
     cpu, cuda = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
     # A CPU projects the 64 steps of 2 rows gate by gate, and a GPU all three gates at once.
@@ -73,8 +74,9 @@ def test_the_report_for_bugs(capsys):
     report = capsys.readouterr().out
     for fragment in (
         f"jax {jax.__version__}",
+        "llvmlite ",
         "platform='cpu'",
-        "LSTMCell, float32: default xla; usable xla, reference\n  not cudnn",
+        "LSTMCell, float32: default native; usable native, xla, reference\n  not cudnn",
         "  not pallas: ",
     ):
         assert fragment in report

@@ -14,6 +14,8 @@ ALL_LAYERS = LAYERS | {"slstm": lambda features, **options: rnnkit.RNN(SLSTMCell
 RATES = "input_dropout_rate", "recurrent_dropout_rate", "weight_dropout_rate", "zoneout_rate"
 SHORT, EVEN_WINDOWS, UNEVEN_WINDOWS = (3, 7), (8, 64), (8, 67)
 """Rows and steps. The "xla" path runs the first as one window, and cuts the others into several."""
+NATIVE_WINDOWS = (23, 19)
+"""The native path cuts these few steps into several windows."""
 
 
 def inputs(size, dtype=np.float32, *, mask=True, resets=True, lengths=True):
@@ -46,8 +48,13 @@ def test_every_entry_of_every_gradient(cell, implementation):
     ],
     ids=["dense", "padded", "one row"],
 )
-def test_the_default_path_as_users_compile_it(cell, size, options, padded):
-    compare(cell, LAYERS[cell](4, **options), *inputs(size, mask=padded, resets=padded, lengths=padded))
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_the_default_paths_as_users_compile_them(cell, size, options, padded, implementation):
+    compare(
+        cell,
+        LAYERS[cell](4, implementation=implementation, **options),
+        *inputs(size, mask=padded, resets=padded, lengths=padded),
+    )
 
 
 OPTIONS = {
@@ -71,26 +78,38 @@ def cell_has_the_options(case):
     return not (case["cell"] == "slstm" and case["layer_norm"])
 
 
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(
+every_pair = pytest.mark.parametrize(
     "case",
     pairwise(
         {"cell": ("lstm", "gru", "gru_before", "tanh", "slstm")} | OPTIONS | ARGUMENTS, cell_has_the_options
     ),
     ids=lambda case: ",".join(f"{name}={value}" for name, value in case.items() if value),
 )
-def test_every_pair_of_options(case):
+
+
+def compare_case(case, implementation, dtype, size, tolerance):
     options = {name: case[name] for name in OPTIONS if case[name]} | {"use_bias": case["use_bias"]}
     if direction := options.pop("direction", None):
         options[direction] = True
     if case["dropout_mode"]:
         options |= {"input_dropout_rate": 0.3, "dropout_rate": 0.2 * (case["num_layers"] > 1)}
-    rnn = ALL_LAYERS[case["cell"]](6, param_dtype=np.float64, implementation="xla", **options)
+    rnn = ALL_LAYERS[case["cell"]](6, param_dtype=dtype, implementation=implementation, **options)
+    arrays = inputs(size, dtype, **{name: case[name] for name in ("mask", "resets", "lengths")})
+    compare(case["cell"], rnn, *arrays, tolerance=tolerance, return_states=case["return_states"])
+
+
+@every_pair
+@pytest.mark.usefixtures("x64")
+def test_every_pair_of_options_on_xla(case):
     # The oracle takes too long over a stack, and checkpointing hands the back end one short window at a time.
     long = case["num_layers"] == 1 and not case["checkpoint_every"]
-    flags = {name: case[name] for name in ("mask", "resets", "lengths")}
-    arrays = inputs(UNEVEN_WINDOWS if long else SHORT, np.float64, **flags)
-    compare(case["cell"], rnn, *arrays, tolerance=1e-9, return_states=case["return_states"])
+    compare_case(case, "xla", np.float64, UNEVEN_WINDOWS if long else SHORT, 1e-9)
+
+
+@every_pair
+def test_every_pair_of_options_on_the_native_path(case):
+    long = case["num_layers"] == 1 and not case["checkpoint_every"]
+    compare_case(case, "native", np.float32, NATIVE_WINDOWS if long else SHORT, 1e-4)
 
 
 def test_all_options_at_once_over_several_windows(implementation):
@@ -100,6 +119,7 @@ def test_all_options_at_once_over_several_windows(implementation):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("implementation", [None, "reference", "xla"])
 def test_float64(implementation):
     rnn = rnnkit.GRU(4, param_dtype=np.float64, implementation=implementation)
     compare("gru", rnn, *inputs(SHORT, np.float64, mask=False, resets=False), tolerance=1e-12)
@@ -114,7 +134,7 @@ def test_rates_of_one():
 
 
 def test_a_layer_whose_matrices_outgrow_the_cache():
-    rnn = rnnkit.LSTM(736, implementation="xla")  # The recurrent kernel takes over 8 MiB.
+    rnn = rnnkit.LSTM(736, implementation="native")  # The recurrent kernel takes over 8 MiB.
     compare("lstm", rnn, *inputs((3, 3)), deterministic=True)
 
 

@@ -1,6 +1,8 @@
 """The default path composes with JAX's transforms, and scales."""
 
 import dataclasses
+import math
+import random
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,16 @@ from jax.extend.core import jaxprs_in_params
 
 import rnnkit
 from tests.support import oracle
-from tests.support.helpers import KEY, LAYERS, assert_close, normal, random_like, random_params, score
+from tests.support.helpers import (
+    KEY,
+    LAYERS,
+    assert_close,
+    normal,
+    random_like,
+    random_params,
+    score,
+    with_gradients,
+)
 
 XS, LENGTHS = normal(0, 3, 6, 2), np.array([6, 4, 1], np.int32)
 cells = pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before"])
@@ -42,26 +53,59 @@ def grad(function):
     return jax.grad(function, (0, 1))
 
 
-TRANSFORMS = {
+def by_feature(f, p, xs):
+    """A function of two numbers, for the transforms that map over every entry of their argument."""
+    return lambda scales: f(p, xs * jnp.broadcast_to(scales, xs.shape))
+
+
+def lanes(count, tree):
+    return jax.tree.map(lambda leaf: leaf[:count], twice(tree))
+
+
+def nested(f, outer, inner, *args):
+    """`f` under two vmaps, each over the arguments with these numbers."""
+    for numbers in (inner, outer):
+        f = jax.vmap(f, [0 if number in numbers else None for number in range(3)])
+        args = [twice(arg) if number in numbers else arg for number, arg in enumerate(args)]
+    return f(*args)
+
+
+def grad_of_nested(outer, inner):
+    return lambda f, p, xs: grad(lambda *a: jnp.sin(nested(f, outer, inner, *a, 1.0)).sum())(p, xs)
+
+
+def of_lanes(count):
+    def transform(f, p, xs):
+        def total(p, xs):
+            mapped = jax.vmap(f, (None, 0))(p, lanes(count, xs)), jax.vmap(f, (0, None))(lanes(count, p), xs)
+            return square_norm(mapped)
+
+        return grad(total)(p, xs), jax.vmap(grad(f), (None, 0))(p, lanes(count, xs))
+
+    return transform
+
+
+PARAMS, INPUTS, MASKS = range(3)
+SCALES = np.float32([1, 0.5])
+TRANSFORMS = {  # Each takes `f(params, xs, density=1.0)`, whose last argument changes only the mask.
     "jvp": lambda f, p, xs: along(f, p, xs),
-    "jvp of the input alone": lambda f, p, xs: along(lambda xs: f(p, xs), xs),
     "linearize": lambda f, p, xs: jax.linearize(f, p, xs)[1](*random_like((p, xs))),
-    "jacfwd": lambda f, p, xs: jax.jacfwd(f, 1)(p, xs),
-    "hessian": lambda f, p, xs: jax.hessian(f, 1)(p, xs),
+    "jacfwd": lambda f, p, xs: jax.jacfwd(by_feature(f, p, xs))(SCALES),
+    "jacrev": lambda f, p, xs: jax.jacrev(lambda *a: f(*a) ** jnp.arange(1, 4), (0, 1))(p, xs),
+    "hessian": lambda f, p, xs: jax.hessian(by_feature(f, p, xs))(SCALES),
     "jvp of grad": lambda f, p, xs: along(grad(f), p, xs),
     "grad of jvp": lambda f, p, xs: grad(lambda *a: along(f, *a))(p, xs),
     "jvp of jvp": lambda f, p, xs: along(lambda *a: along(f, *a), p, xs),
     "grad of grad": lambda f, p, xs: grad(lambda *a: square_norm(grad(f)(*a)))(p, xs),
-    "third derivative": lambda f, p, xs: jax.grad(lambda s: jax.grad(jax.grad(lambda s: f(p, xs * s)))(s))(
-        0.9
-    ),
-    "grad of vmap over inputs": lambda f, p, xs: grad(lambda *a: jax.vmap(f, (None, 0))(*a).prod())(
-        p, twice(xs)
-    ),
-    "grad of vmap over params": lambda f, p, xs: grad(lambda *a: jax.vmap(f, (0, None))(*a).prod())(
-        twice(p), xs
-    ),
+    "third derivative": lambda f, p, xs: jax.grad(jax.grad(jax.grad(lambda s: f(p, xs * s))))(0.9),
+    "grad of vmaps over inputs in params": grad_of_nested([PARAMS], [INPUTS]),
+    "grad of vmaps over params in masks": grad_of_nested([MASKS], [PARAMS]),
+    "grad of vmaps over masks in inputs": grad_of_nested([INPUTS], [MASKS]),
+    "grad of vmaps over both in params": grad_of_nested([PARAMS], [PARAMS, INPUTS]),
     "vmap of grad": lambda f, p, xs: jax.vmap(grad(f), (None, 0))(p, twice(xs)),
+    "vmaps of grad": lambda f, p, xs: nested(grad(f), [PARAMS], [INPUTS, MASKS], p, xs, 1.0),
+    "vmap of size 1": of_lanes(1),
+    "vmap of size 0": of_lanes(0),
     "grad of vmap of jvp": lambda f, p, xs: jax.grad(
         lambda d: jax.vmap(lambda d: jax.jvp(lambda xs: f(p, xs), (xs,), (d,))[1])(d).prod()
     )(twice(xs)),
@@ -72,25 +116,93 @@ TRANSFORMS = {
     "grad of scan": lambda f, p, xs: grad(scanned(f))(p, xs),
     "grad of grad of scan": lambda f, p, xs: grad(lambda *a: square_norm(grad(scanned(f))(*a)))(p, xs),
     "grad of cond": lambda f, p, xs: grad(
-        lambda p, xs: jax.lax.cond(xs[0, 0, 0] < 9, f, lambda *_: 0.0, p, xs)
+        lambda p, xs: jax.lax.cond(xs.max() < 9, f, lambda *_: jnp.zeros((), xs.dtype), p, xs)
     )(p, xs),
 }
+OPTIONS = [
+    {},
+    {"reverse": True},
+    {"use_bias": False},
+    {"layer_norm": True},
+    {"truncate_every": 5},
+    {"input_dropout_rate": 0.2},
+    {"recurrent_dropout_rate": 0.2},
+    {"weight_dropout_rate": 0.2},
+    {"zoneout_rate": 0.2},
+]
+LARGE_OPTIONS = [{"bidirectional": True}, {"num_layers": 2}, {"checkpoint_every": 20}]
+"""Each of these doubles the time that a case takes to compile."""
+
+
+def check_a_draw(name, seed, options):
+    """The default path in float32, and "xla" in float64, equal the reference in float64."""
+    draw = random.Random(f"{name} {seed}")
+    cell, batch = draw.choice(["lstm", "gru", "gru_before", "tanh"]), draw.choice([(), (7,), (3, 4)])
+    options, time_major = draw.choice(OPTIONS) | options, draw.random() < 0.5
+    steps = draw.randint(520, 600) // math.prod(batch)  # Several windows on either path.
+    shape = (steps, *batch) if time_major else (*batch, steps)
+    has_resets = draw.random() < 0.5
+    noise = np.random.default_rng(seed).random((2, *shape), np.float32)
+    print(cell, options, shape, f"{time_major=}, {has_resets=}")
+
+    def result(implementation, dtype):
+        rnn = LAYERS[cell](5, implementation=implementation, **options)
+
+        def loss(params, xs, density=1.0):
+            results = rnn.apply(
+                params,
+                xs,
+                mask=noise[0] < 0.75 * density,
+                resets=noise[1] < 0.1 if has_resets else None,
+                time_major=time_major,
+                key=jax.random.fold_in(KEY, (xs.max() > 99).astype(int)),  # Mapped whenever xs is.
+                example_ids=np.arange(math.prod(batch)).reshape(batch),
+            )
+            return score(results) / noise[0].size
+
+        args = jax.tree.map(lambda a: a.astype(dtype), (random_params(rnn, 2), normal(seed, *shape, 2)))
+        with jax.enable_x64(dtype == np.float64):
+            return jax.device_get(jax.jit(lambda *args: TRANSFORMS[name](loss, *args))(*args))
+
+    expected = result("reference", np.float64)
+    assert_close(result(None, np.float32), expected, 1e-4)
+    assert_close(result("xla", np.float64), expected, 1e-11)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.usefixtures("x64")
-def test_the_default_path_equals_the_reference_under(name):
-    rnn = rnnkit.LSTM(3, input_dropout_rate=0.2)
-    params, xs = jax.tree.map(lambda a: a.astype(np.float64), (random_params(rnn, 2), XS))
+def test_each_path_equals_the_reference_under(name):
+    check_a_draw(name, 0, {"checkpoint_every": 20} if name in ("hessian", "vmap of grad") else {})
 
-    def transformed(rnn):
-        def loss(params, xs):
-            key = jax.random.fold_in(KEY, (xs[0, 0, 0] > 99).astype(int))  # Mapped whenever xs is.
-            return score(rnn.apply(params, xs, seq_lengths=LENGTHS, resets=XS[..., 0] > 1, key=key))
 
-        return jax.jit(lambda *args: TRANSFORMS[name](loss, *args))(params, xs)
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(TRANSFORMS, 1)))
+def test_each_path_of_a_larger_layer_equals_the_reference_under(seed, name):
+    check_a_draw(name, seed, LARGE_OPTIONS[seed % len(LARGE_OPTIONS)])
 
-    assert_close(transformed(rnn), transformed(dataclasses.replace(rnn, implementation="reference")), 1e-11)
+
+@pytest.mark.parametrize("path", [None, "xla"])
+def test_the_hessian_by_the_inputs_of_one_sequence(path):
+    def hessian(implementation):
+        rnn = rnnkit.LSTM(3, implementation=implementation)
+        params = random_params(rnn, 2)
+        return jax.jit(jax.hessian(lambda xs: (rnn.apply(params, xs)[1] ** 2).sum()))(normal(0, 5, 2))
+
+    assert_close(hessian(path), hessian("reference"))
+
+
+def test_the_gradient_of_a_scan_of_steps_equals_that_of_the_sequence():
+    rnn = rnnkit.LSTM(3, zoneout_rate=0.2)
+    args = random_params(rnn, 2), XS
+
+    def stepped(params, xs):
+        return jax.lax.scan(lambda c, x: rnn.step(params, c, x, key=KEY), rnn.initialize_carry(6), xs)
+
+    def at_once(params, xs):
+        return dataclasses.replace(rnn, implementation="reference").apply(
+            params, xs, time_major=True, key=KEY
+        )
+
+    assert_close(*(with_gradients(run, (0, 1))(*args) for run in (stepped, at_once)))
 
 
 @cells

@@ -58,6 +58,7 @@ def test_derivatives_inside_shard_map():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("implementation", [None, "reference", "xla"])
 def test_sharded_jit_with_the_default_carry_and_ids(implementation, axis_type):
     run, expected = on_one_device(implementation)
     with jax.set_mesh(make_mesh(axis_type)):

@@ -1,5 +1,6 @@
 """Compiles the "xla" path for an H100, and reads its matmuls and its launches. Nothing is run."""
 
+import dataclasses
 import re
 
 import jax
@@ -14,6 +15,8 @@ HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def compiled(rnn, train, options=None):
+    rnn = dataclasses.replace(rnn, implementation="xla")  # The default follows this machine's own device.
+
     def outputs(params, xs, lengths):
         return rnn.apply(params, xs, seq_lengths=lengths, key=KEY)
 

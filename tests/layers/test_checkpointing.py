@@ -33,12 +33,13 @@ def compiled_gradient(rnn, steps):
     ],
     ids=["lstm", "gru", "regularized"],
 )
-def test_a_long_sequence_needs_a_fifth_of_the_memory(rnn):
-    saving, plain = (
-        compiled_gradient(layer, 10_000).memory_analysis().temp_size_in_bytes
-        for layer in (dataclasses.replace(rnn, checkpoint_every=100), rnn)
-    )
-    assert saving <= plain / 5
+def test_a_long_sequence_needs_a_fifth_of_the_memory_of_the_plain_scan(rnn):
+    def memory(**options):
+        layer = dataclasses.replace(rnn, **options)
+        return compiled_gradient(layer, 10_000).memory_analysis().temp_size_in_bytes
+
+    for implementation in (None, "xla"):
+        assert memory(checkpoint_every=100, implementation=implementation) <= memory(implementation="xla") / 5
 
 
 @pytest.mark.optimized
