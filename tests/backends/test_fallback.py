@@ -171,6 +171,13 @@ def test_a_cell_may_close_over_a_traced_value():
     assert_close(jax.jit(total)(0.5), total(0.5, implementation="reference"))
 
 
+def test_a_cell_may_read_the_size_of_a_mapped_axis():
+    rnn, params = layer_with(lambda h: h / jax.lax.axis_size("lanes"))
+    for xs in (XS, XS.swapaxes(0, 1)):
+        layers = rnn, on("reference", rnn)
+        assert_close(*(jax.vmap(layer.apply, (None, 0), axis_name="lanes")(params, xs) for layer in layers))
+
+
 steeper = jax.custom_jvp(lambda h: 0.5 * h)
 steeper.defjvps(lambda d_h, _, h: 0.7 * d_h)
 clipped = jax.custom_vjp(lambda h: h)

@@ -28,7 +28,10 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     }
     try:
         weights = jax.eval_shape(lambda weights: dict(cell.arrange(weights)), types)
-        two_rows, three_rows = (_constants(recurrence, weights, rows) for rows in (2, 3))
+        # A kernel outlasts the transforms around its first use, so it must not read the size of their axes.
+        two_rows, three_rows = calls.outside_transforms(
+            lambda: [_constants(recurrence, weights, rows) for rows in (2, 3)]
+        )
     except Exception as error:  # If the cell is at fault, the portable scan raises this for the call itself.
         return f"the cell cannot be traced on its own: {error}"
     for constant in two_rows:
