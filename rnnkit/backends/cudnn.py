@@ -69,7 +69,8 @@ def run(recurrence: Recurrence, operands: Operands, schedule: StepMasks) -> Resu
         if not taped:
             return function(operands), None
         results, pullback = jax.vjp(function, operands)
-        return results, _row_major(pullback)
+        # Under a scan, XLA would fuse a second copy of the call with the write that stacks a residual.
+        return lax.optimization_barrier((results, _row_major(pullback)))
 
     def backward(operands: Operands, schedule: StepMasks, pullback: Pullback, d_results: Results) -> Operands:
         pullback, d_results = _with_private_reserve_space(pullback, _refuse_transforms(d_results))

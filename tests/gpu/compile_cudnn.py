@@ -73,7 +73,7 @@ def test_every_operand_result_and_cotangent_is_row_major(function, train, calls)
     xs = XS.T if function is transposed else XS
     program = compile_for_h100(with_cotangents(function) if train else function, params, xs)
     found, named = cudnn_calls(program), instructions(program)
-    assert len(found) >= calls
+    assert len(found) == calls
     for results, _, operands, _ in found:
         types = " ".join([results, *(named[operand][0] for operand in operands)])
         layouts = re.findall(r"\[[\d,]+\]\{([\d,]+)", types)
