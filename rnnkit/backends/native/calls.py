@@ -54,7 +54,8 @@ class Call(NamedTuple):
     def interval(self) -> int:
         """The steps between the states that the forward pass should keep."""
         sizes = self._sizes()
-        return plan.interval(sizes, pool_size()) if all(isinstance(n, int) for n in sizes) else sizes.steps
+        can_plan = all(isinstance(n, int) for n in sizes) and sizes.members and sizes.rows
+        return plan.interval(sizes, pool_size()) if can_plan else sizes.steps
 
     def forward_types(self, interval: int) -> tuple[PyTree, PyTree]:
         """Those of the results and of `Kept`. With an `interval` of 0, nothing is kept."""
