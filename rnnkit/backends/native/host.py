@@ -31,9 +31,8 @@ def obstacle() -> str | None:
     except (ImportError, OSError) as error:
         return f"it needs llvmlite and jaxlib's FFI header: {error}"
     if version not in [(0, minor) for minor in _KNOWN_FFI]:
-        return (
-            f"jaxlib has version {'.'.join(map(str, version))} of XLA's FFI, which this rnnkit does not know"
-        )
+        found = ".".join(map(str, version))
+        return f"jaxlib has version {found} of XLA's FFI, which this rnnkit does not know"
     if compiler.host().is_x86 and "+fma" not in compiler.host().features.split(","):
         return "this processor has no fused multiply-add"
     return None

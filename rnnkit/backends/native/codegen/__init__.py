@@ -3,7 +3,8 @@
 | Module | Its job |
 |---|---|
 | `builder`, `compiler` | Writing IR from Python; turning it into machine code for this processor |
-| `threads`, `matmul` | The library that all kernels share: XLA's entry point and pool; the matrix product |
+| `ffi`, `threads`, `matmul` | The library that all kernels share: XLA's API and pool; the matmul |
 | `expressions`, `elementwise`, `stages` | From a step program to vector loops over one row |
+| `layout` | The order of a step's loops and matmuls, and where their arrays lie |
 | `rows`, `forward`, `backward` | The loops over rows and time around those |
 """

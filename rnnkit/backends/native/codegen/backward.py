@@ -46,6 +46,7 @@ class BackwardKernel(Kernel):
                     entry.value -= count
                     self.run_step(step, count, entry.value, self.scratch.d_state, self._residuals, None)
                     self._stop_at_resets_and_cuts(step)
+                # The first window writes the gradients even if it is all padding. Later ones add to them.
                 with code.when((entries > 0) | (begun.value == 0)):
                     self._add_weight_gradients(d_weights, entries, begun.value)
                     begun.value = 1
@@ -71,10 +72,8 @@ class BackwardKernel(Kernel):
         entries = Variable(self.code, 0)
 
         def advance() -> None:
-            areas: Any = {
-                "state": self.area("state", row.local),
-                "window": self.area("window", entries.value),
-            }
+            areas: Any = {"state": self.area("state", row.local)}
+            areas["window"] = self.area("window", entries.value)
             self.copy_state(areas["window"], areas["state"])
             self.write_stage(self.layout.replay, row, areas, self._residuals, None)
             if gather:
@@ -82,9 +81,8 @@ class BackwardKernel(Kernel):
             entries.value += 1
 
         with self.each_row() as row:
-            self.load_state(
-                self.area("state", row.local), self._checkpoints, self.checkpoint_index(row, start)
-            )
+            index = self.checkpoint_index(row, start)
+            self.load_state(self.area("state", row.local), self._checkpoints, index)
         with self.code.loop(start, stop) as step, self.each_row(step) as row:
             self.reset(row)
             self.real_or_padding(row, advance)
@@ -135,10 +133,8 @@ class BackwardKernel(Kernel):
             if name in totals:
                 *rows, columns = self.shape(name)
                 add = 1 if name in [earlier for earlier, _, _ in products[:index]] else begun
-                right, out = (
-                    matmul.in_place(code, self._in_window(place), pitch),
-                    matmul.Result(totals[name], 4 * columns, add),
-                )
+                right = matmul.in_place(code, self._in_window(place), pitch)
+                out = matmul.Result(totals[name], 4 * columns, add)
                 matmul.multiply(code, self.job, (rows[0] if rows else 1, columns, entries), left, right, out)
 
     def _write_input_gradients(self, d_xs: Int, start: Int, stop: Int, entries: Int) -> None:
@@ -146,14 +142,8 @@ class BackwardKernel(Kernel):
         code, plan, entry = self.code, self.plan, Variable(self.code, 0)
         left = matmul.Left(self._in_window(self.layout.d_projection), self.layout.memory.pitch("window"))
         sizes, size = (entries, plan.in_features, self.layout.signature.gates), 4 * plan.in_features
-        matmul.multiply(
-            code,
-            self.job,
-            sizes,
-            left,
-            self.matrices["kernel"],
-            matmul.Result(self.scratch.inputs, plan.in_pitch),
-        )
+        out = matmul.Result(self.scratch.inputs, plan.in_pitch)
+        matmul.multiply(code, self.job, sizes, left, self.matrices["kernel"], out)
 
         def copy() -> None:
             code.copy(d_x, self.scratch.inputs + entry.value * plan.in_pitch, size)

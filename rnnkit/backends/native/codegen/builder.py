@@ -129,6 +129,7 @@ class Code:
         self.emit.ret(self.raw(result))
 
     def raw(self, value: Any) -> ir.Value:
+        """The IR of a value. An integer of an enclosing function is captured at its first use."""
         if not isinstance(value, Int):
             return WORD(int(value)) if isinstance(value, int) else value
         if value.scope is self.scope:
@@ -143,9 +144,8 @@ class Code:
         """Calls a function by name, or at an address."""
         if isinstance(function, str):
             return Int(self, self.intrinsic(function, WORD, *arguments))
-        callee = self.emit.inttoptr(
-            self.raw(function), ir.FunctionType(WORD, [WORD] * len(arguments)).as_pointer()
-        )
+        kind = ir.FunctionType(WORD, [WORD] * len(arguments))
+        callee = self.emit.inttoptr(self.raw(function), kind.as_pointer())
         return Int(self, self.emit.call(callee, [*map(self.raw, arguments)]))
 
     def intrinsic(self, name: str, result: ir.Type, *arguments: Any) -> ir.Value:
@@ -220,6 +220,7 @@ class Code:
         return address
 
     def word(self, address: Int, kind: ir.Type = WORD) -> Int:
+        """Loads an unsigned integer."""
         return Int(self, self.emit.zext(self.load(address, kind), WORD))
 
     def load(self, address: Int, kind: ir.Type, mask: ir.Value | None = None) -> ir.Value:

@@ -11,7 +11,7 @@ from llvmlite import binding as llvm
 from rnnkit.backends.native.codegen import matmul, threads
 from rnnkit.backends.native.codegen.builder import Code, Target
 
-_lock = threading.RLock()
+_lock = threading.Lock()
 HANDLERS: dict[str, int] = {}
 """The address of each kernel, by its name in XLA."""
 

@@ -48,11 +48,8 @@ class Vector:
 
     def like(self, other: "Vector | float") -> "Vector":
         """`other`, with a number spread over a vector of this type."""
-        return (
-            other
-            if isinstance(other, Vector)
-            else Vector(self.code, self.value.type(self.value.type.element(other)))
-        )
+        kind = self.value.type
+        return other if isinstance(other, Vector) else Vector(self.code, kind(kind.element(other)))
 
     def call(self, intrinsic: str, *others: "Vector | float") -> "Vector":
         kind, operands = self.value.type, (self.like(operand).value for operand in (self, *others))
@@ -178,14 +175,11 @@ RULES: dict[str, Callable[..., Vector]] = {
     "xor": operator.xor,
     "not": lambda x: x ^ 1,
     "select_n": lambda where, if_false, if_true: if_false.replace(where, if_true),
-    # These three are no primitives of JAX.
+    # These three are conversions, not primitives of JAX.
     "to_float": lambda x: x.convert("uitofp", FLOAT),
     "bfloat16": _round_to_bfloat16,
     "float16": lambda x: x.convert("fptrunc", ir.HalfType()).convert("fpext", FLOAT),
 }
-COSTS = dict.fromkeys(("exp", "expm1", "log", "log1p", "logistic", "tanh"), 16) | {
-    "div": 4,
-    "sqrt": 4,
-    "rsqrt": 8,
-}
+COSTS = dict.fromkeys(("exp", "expm1", "log", "log1p", "logistic", "tanh"), 16)
+COSTS |= {"div": 4, "sqrt": 4, "rsqrt": 8}
 """Roughly, in instructions. Any other rule counts as one."""

@@ -19,6 +19,8 @@ from rnnkit.backends.native.codegen.elementwise import COSTS, RULES
 from rnnkit.backends.native.host import Unsupported
 
 _MOST_PIECES = 256
+_DEEPEST = 200  # Expressions are walked recursively, so Python's stack bounds their depth.
+_HIGHEST_COST = 10_000  # A cost counts an operand once for each path to it, and so can grow exponentially.
 _OTHER_ROW = "other row"
 CONSTANTS = "constants"
 
@@ -47,15 +49,18 @@ class Expression:
     is_uniform: bool
     """Whether all its elements are equal."""
     cost: int
+    """Roughly the instructions for one element."""
+    depth: int
     areas: frozenset[Hashable]
+    """Those that it reads."""
 
 
 Pieces = list[tuple[int, Expression]]
 """The length and the expression of each piece of a flattened array."""
 
 
-def _slice(array: np.ndarray, starts: Any, stops: Any, strides: Any = None) -> np.ndarray:
-    return array[tuple(map(slice, starts, stops, strides or [1] * array.ndim))]
+def _slice(array: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+    return array[tuple(map(slice, start_indices, limit_indices, strides or [1] * array.ndim))]
 
 
 def _broadcast_in_dim(array: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
@@ -67,10 +72,8 @@ def _pad(array: np.ndarray, filler: np.ndarray, padding_config: Any) -> np.ndarr
     for axis, (low, high, interior) in enumerate(padding_config):
         places = low + np.arange(array.shape[axis]) * (interior + 1)
         size = places[-1] + 1 + high
-        padded, inside = (
-            np.full((size, *np.delete(array.shape, axis)), filler),
-            (places >= 0) & (places < size),
-        )
+        padded = np.full((size, *np.delete(array.shape, axis)), filler)
+        inside = (places >= 0) & (places < size)
         padded[places[inside]] = np.moveaxis(array, axis, 0)[inside]
         array = np.moveaxis(padded, 0, axis)
     return array
@@ -83,16 +86,14 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "reshape": lambda array, dimensions, **_: array if dimensions is None else array.transpose(dimensions),
     "rev": lambda array, dimensions: np.flip(array, dimensions),
-    "slice": lambda array, start_indices, limit_indices, strides: _slice(
-        array, start_indices, limit_indices, strides
-    ),
+    "slice": _slice,
     "split": lambda array, sizes, axis: np.split(array, np.cumsum(sizes)[:-1], axis),
     "stack": lambda *arrays, axis: np.stack(arrays, axis),
     "tile": lambda array, reps: np.tile(array, reps),
     "transpose": lambda array, permutation: array.transpose(permutation),
     "unstack": lambda array, axis: list(np.moveaxis(array, axis, 0)),
 }
-_IDENTITIES = "copy", "copy_p", "name", "optimization_barrier", "pvary", "reshard", "squeeze", "stop_gradient"
+_IDENTITIES = "copy", "name", "optimization_barrier", "pvary", "reshard", "squeeze", "stop_gradient"
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 _ON_BOOLEANS = "and", "or", "xor", "not", "select_n"
 
@@ -161,13 +162,9 @@ class Expressions:
             raise Unsupported(f"the cell computes {name} in {others.pop()}, and the kernels only in float32")
         is_bool, takes_bool = made[0].dtype == bool, any(array.dtype == bool for array in given)
         if name == "convert_element_type":
-            return (
-                operands[0]
-                if is_bool == takes_bool
-                else self._to_bool(*operands)
-                if is_bool
-                else self.map("to_float", *operands)
-            )
+            if is_bool == takes_bool:
+                return operands[0]
+            return self._to_bool(*operands) if is_bool else self.map("to_float", *operands)
         if name in _REDUCTIONS and not takes_bool:
             return self._reduce(_REDUCTIONS[name], operands[0], given[0].shape, params["axes"])
         if name == "integer_pow":
@@ -192,19 +189,16 @@ class Expressions:
             return self.map("div", self._number(1.0, size), self._power(base, -exponent, size))
         if exponent < 2:
             return base if exponent else self._number(1.0, size)
-        return self.map(
-            "mul", *(self._power(base, n, size) for n in (exponent // 2, exponent - exponent // 2))
-        )
+        halves = exponent // 2, exponent - exponent // 2
+        return self.map("mul", *(self._power(base, half, size) for half in halves))
 
     def _reduce(self, rule: str, pieces: Pieces, shape: tuple[int, ...], axes: Sequence[int]) -> Pieces:
         terms = math.prod(shape[axis] for axis in axes)
-        index = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axes, range(len(axes))).reshape(
-            terms, -1
-        )
+        index = np.arange(math.prod(shape)).reshape(shape)
+        index = np.moveaxis(index, axes, range(len(axes))).reshape(terms, -1)
         combine = functools.partial(functools.reduce, functools.partial(self.map, rule))
-        if terms == 1 or (
-            len(shape) - 1 not in axes and terms <= _MOST_PIECES
-        ):  # Whole stretches are combined.
+        if terms == 1 or (len(shape) - 1 not in axes and terms <= _MOST_PIECES):
+            # The last axis stays, so whole runs of elements are combined.
             return combine(self._gather(pieces, row) for row in index)
         results = []
         for column in index.T:
@@ -225,10 +219,9 @@ class Expressions:
             number = np.searchsorted(starts, index[0], "right") - 1
             (length, expression), offset = pieces[number], int(index[0] - starts[number])
             repeats = index.size > 1 and index[1] == index[0]
-            run = (
-                index - index[0] if repeats else (index - index[0] - np.arange(index.size))[: length - offset]
-            )
-            count = int(np.argmax(run != 0)) or run.size
+            moved = index - index[0]
+            breaks = moved if repeats else (moved - np.arange(index.size))[: length - offset]
+            count = int(np.argmax(breaks != 0)) or breaks.size
             result.append((count, self._shift(expression, offset, repeats)))
             index = index[count:]
             if len(result) > _MOST_PIECES:
@@ -239,29 +232,23 @@ class Expressions:
         """The expression from this element on, or that one element repeated."""
         if expression.is_uniform or not (offset or repeat):
             return expression
+        if expression.operation == "load":
+            place = expression.detail.after(offset)
+            return self._make("element" if repeat else "load", (), place, expression.is_bool)
         if (key := (expression, offset, repeat)) not in self._known:
-            parts: Any
-            if expression.operation == "load":
-                parts = "element" if repeat else "load", (), expression.detail.after(offset)
-            else:
-                parts = (
-                    expression.operation,
-                    tuple(self._shift(x, offset, repeat) for x in expression.operands),
-                    None,
-                )
-            self._known[key] = self._make(parts[0], parts[1], parts[2], expression.is_bool)
+            operands = tuple(self._shift(x, offset, repeat) for x in expression.operands)
+            self._known[key] = self._make(expression.operation, operands, None, expression.is_bool)
         return self._known[key]
 
     def _make(self, operation: str, operands: tuple[Any, ...], detail: Any, is_bool: bool) -> Expression:
         if (key := (operation, operands, detail, is_bool)) not in self._known:
-            is_uniform = operation == "reduce" or (
-                operation != "load" and all(x.is_uniform for x in operands)
-            )
-            cost = (
-                0 if is_uniform or not operands else COSTS.get(operation, 1) + sum(x.cost for x in operands)
-            )
-            areas = frozenset([detail.area] if isinstance(detail, Place) else []).union(
-                *(x.areas for x in operands)
-            )
-            self._known[key] = Expression(*key, is_uniform, cost, areas)
+            if (depth := 1 + max((x.depth for x in operands), default=0)) > _DEEPEST:
+                raise Unsupported(f"the cell or its derivative has a chain of over {_DEEPEST} operations")
+            is_uniform = operation != "load" and all(x.is_uniform for x in operands)
+            is_uniform |= operation == "reduce"
+            cost = min(COSTS.get(operation, 1) + sum(x.cost for x in operands), _HIGHEST_COST)
+            cost = 0 if is_uniform or not operands else cost
+            own = frozenset([detail.area] if isinstance(detail, Place) else [])
+            areas = own.union(*(x.areas for x in operands))
+            self._known[key] = Expression(*key, is_uniform, cost, depth, areas)
         return self._known[key]

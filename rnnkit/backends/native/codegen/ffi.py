@@ -16,12 +16,8 @@ def answers_query(code: Code, frame: Int) -> Int:
     extension, asked = code.word(frame + _EXTENSION), Variable(code, 0)
     with code.when(extension), code.when(code.word(extension + 8, INT32) == _METADATA_EXTENSION):
         metadata, (major, minor) = code.word(extension + 24), host.ffi_version()
-        for offset, value in (
-            (24, INT32(major)),
-            (28, INT32(minor)),
-            (32, INT32(0)),
-            (40, 0),
-        ):  # No traits or state.
+        # The last two say that the handler has no traits and no state.
+        for offset, value in (24, INT32(major)), (28, INT32(minor)), (32, INT32(0)), (40, 0):
             code.store(metadata + offset, value)
         asked.value = 1
     return asked.value

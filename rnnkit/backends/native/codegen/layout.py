@@ -72,9 +72,8 @@ class Layout:
         """Says that these values lie one after the other from `place` on."""
         at = place
         for value in values:
-            self._walker.give(
-                value, self.expressions.stored(at, _width(value), is_bool=value.type.dtype == bool)
-            )
+            pieces = self.expressions.stored(at, _width(value), is_bool=value.type.dtype == bool)
+            self._walker.give(value, pieces)
             at = at.after(_width(value))
         return place
 
@@ -86,10 +85,8 @@ class Layout:
 
     def _operand(self, rows: Value) -> Pieces:
         """The rows of a matmul, rounded to the layer's dtype."""
-        dtype = self.signature.recurrence.matmul.operand
-        return (
-            self._row([rows]) if dtype == np.float32 else self.expressions.map(dtype.name, self._row([rows]))
-        )
+        dtype, pieces = self.signature.recurrence.matmul.operand, self._row([rows])
+        return pieces if dtype == np.float32 else self.expressions.map(dtype.name, pieces)
 
     def _in_memory(self, pieces: Pieces, area: str) -> Place:
         """Where an array is in an area. Unless it is there already, the next stage writes it."""
@@ -112,7 +109,7 @@ class Layout:
 class Forward(Layout):
     """A step starts from a copy of the state at the start of "step", and the projected inputs in "window"."""
 
-    def __init__(self, signature: Signature, taped: bool) -> None:
+    def __init__(self, signature: Signature, keeps_residuals: bool) -> None:
         super().__init__(signature)
         program, self.work = self.program, []
         self._give_state(program.arguments.state, "step")
@@ -124,7 +121,8 @@ class Forward(Layout):
         self._write_state(program.updated)
         outputs = signature.recurrence.output_parts(signature.recurrence.outputs(program.updated))
         self._pending += [(self._row([value]), Place(("outputs", name))) for name, value in outputs.items()]
-        self._pending += [(self._row(self.residuals), Place("residuals"))] if taped else []
+        if keeps_residuals:
+            self._pending.append((self._row(self.residuals), Place("residuals")))
         self.work.append(self._stage("step"))
 
 
@@ -188,9 +186,8 @@ def _trace(signature: Signature) -> tuple[step_program.StepProgram, list[Value]]
         program = step_program.trace(
             recurrence, arguments, masks, matrices, derivative=True, prepares=True, for_kernel=True
         )
-    except (
-        Exception
-    ) as error:  # If the cell is at fault, the portable scan raises this for the call's own shapes.
+    except Exception as error:
+        # If the cell is at fault, the portable scan raises this again, for the call's own shapes.
         raise Unsupported(
             f"the cell or its derivative cannot be traced for a batch of two rows: {error}"
         ) from error
@@ -207,4 +204,5 @@ def _trace(signature: Signature) -> tuple[step_program.StepProgram, list[Value]]
 
 
 def _width(value: Value) -> int:
+    """The elements of one of the two traced rows."""
     return value.type.size // 2

@@ -27,7 +27,7 @@ _DEPTH = 256
 _ROWS = plan.TILE_ROWS
 # Rows and panels, for few rows: one panel would keep too few sums in flight. Later ones are preferred.
 _WIDE_TILES = (2, 2), (1, 2), (1, 4)
-_STRETCH = 512  # Columns.
+_STRETCH = 512  # The columns of a weight gradient that are written at a time.
 
 
 class Left(NamedTuple):
@@ -76,9 +76,8 @@ class _Product(NamedTuple):
     def panels(self, code: Code, first: Int, stop: Int) -> "_Product":
         width = panel_width(code.target)
         right, out = _moved(self.right, first * self.right.panel), _moved(self.out, first * (4 * width))
-        return self._replace(
-            columns=code.minimum(stop * width, self.columns) - first * width, right=right, out=out
-        )
+        columns = code.minimum(stop * width, self.columns) - first * width
+        return self._replace(columns=columns, right=right, out=out)
 
     def block(self, code: Code, first: Int) -> "_Product":
         """The block of terms from `first` on. All but the first block add to the result."""
@@ -87,7 +86,7 @@ class _Product(NamedTuple):
         return self._replace(terms=code.minimum(self.terms - first, _DEPTH), left=left, right=right, out=out)
 
 
-_FIELDS = 12
+_FIELDS = 12  # The length of `_Product.flat()`.
 
 
 def _moved(matrix: Any, offset: Int) -> Any:
@@ -106,6 +105,7 @@ def in_place(code: Code, address: Integer, row: Integer, transposed: bool = Fals
 
 
 def packed(code: Code, address: Int, terms: Integer) -> Right:
+    """A copy by `pack`, in which each panel is contiguous."""
     return Right(address, 4 * panel_width(code.target), terms * 4 * panel_width(code.target))
 
 
@@ -190,9 +190,8 @@ def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
         with code.repeat(lambda: done.value < panels):
             # The next panels are one or more whole ones, or the ragged one at the end.
             is_ragged = (columns % width != 0) & (done.value == code.select(flip, 0, panels - 1))
-            whole = code.select(
-                is_ragged | copies, 0, code.select(flip, panels, columns // width) - done.value
-            )
+            remaining = code.select(flip, panels, columns // width) - done.value
+            whole = code.select(is_ragged | copies, 0, remaining)
             span, wide_tile = Variable(code, 1), Variable(code, 0)
             for (tile_rows, tile_panels), name in zip(_WIDE_TILES, wide_tiles, strict=True):
                 with code.when((rows == tile_rows) & (whole >= tile_panels)):
@@ -205,9 +204,8 @@ def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
             with code.loop(0, code.select(terms, terms, 1), _DEPTH) as term:
                 block, row = panel.block(code, term), Variable(code, 0)
                 # The tiles of a packed block share the work of prefetching the next block.
-                ahead = code.select(
-                    term + _DEPTH < terms, block.right.address + _DEPTH * right.term, following
-                )
+                next_block = block.right.address + _DEPTH * right.term
+                ahead = code.select(term + _DEPTH < terms, next_block, following)
                 stride = code.select((rows > _ROWS) & is_packed, code.select(rows > 3 * _ROWS, 64, 128), 0)
                 with code.when(copies):
                     code.call("pack", copy.address, block.terms, block.columns, *block.right)
@@ -219,9 +217,8 @@ def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
                     count = code.select(rest <= _ROWS, rest, code.minimum((rest + 1) // 2, _ROWS))
                     tile = code.select(wide_tile.value, wide_tile.value, code.word(kinds + 8 * (count - 1)))
                     own = code.select(done_tiles.value * stride < 4 * width, stride, 0)
-                    at = code.select(
-                        own, ahead + done_tiles.value * stride * block.terms, block.right.address
-                    )
+                    share = ahead + done_tiles.value * stride * block.terms
+                    at = code.select(own, share, block.right.address)
                     code.call(tile, at, own, *block.some_rows(row.value, row.value + count).flat())
                     row.value, done_tiles.value = row.value + count, done_tiles.value + 1
             done.value += span.value
@@ -236,9 +233,8 @@ def _define_multiply(code: Code) -> None:
             with transposed, code.loop(0, (product.columns + width - 1) // width, _STRETCH // width) as first:
                 stretch = product.panels(code, first, first + _STRETCH // width)
                 with code.loop(0, product.rows, _ROWS) as row:
-                    code.call(
-                        "walk", 0, *stretch.some_rows(row, code.minimum(row + _ROWS, product.rows)).flat()
-                    )
+                    stop = code.minimum(row + _ROWS, product.rows)
+                    code.call("walk", 0, *stretch.some_rows(row, stop).flat())
             with plain:
                 code.call("walk", flip, *product.flat())
 
@@ -275,9 +271,8 @@ def _define_packing(code: Code) -> None:
             return to + 4 * ((column // width * terms + term) * width + column % width)
 
         def copy(column: Int, mask: ir.Value | None) -> None:
-            code.store(
-                place(term, column), code.load(address + term * term_stride + 4 * column, vector, mask)
-            )
+            values = code.load(address + term * term_stride + 4 * column, vector, mask)
+            code.store(place(term, column), values)
 
         def transpose(term: Int, mask: ir.Value | None) -> None:
             square = [code.load(source + 4 * term, vector, mask) for source in sources]
@@ -289,11 +284,8 @@ def _define_packing(code: Code) -> None:
                 ]
             # Stored from last to first, the rows past the last term are overwritten by that term's.
             for index, row in reversed([*enumerate(square)]):
-                code.store(
-                    first
-                    + 4 * width * (term + index if mask is None else code.minimum(term + index, terms - 1)),
-                    row,
-                )
+                at = term + index if mask is None else code.minimum(term + index, terms - 1)
+                code.store(first + 4 * width * at, row)
 
         with code.either(term_stride == 4) as (is_transposed, is_plain):
             with is_transposed, code.loop(0, columns, lanes) as column:

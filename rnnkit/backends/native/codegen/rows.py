@@ -87,15 +87,10 @@ class Kernel(abc.ABC):
         with code.when(number < plan.packs):
             member, part = number // plan.parts, number % plan.parts
             for name, copy in packed.items():
+                # The first member packs a matrix that all share.
                 with code.when(is_packed(name) & ((member == 0) | (copy.stride != 0))):
-                    matmul.pack(
-                        code,
-                        copy[member],
-                        stored(name, member),
-                        self.terms_and_columns(name),
-                        part,
-                        plan.parts,
-                    )
+                    shape = self.terms_and_columns(name)
+                    matmul.pack(code, copy[member], stored(name, member), shape, part, plan.parts)
             code.leave()
         with code.when(number >= plan.runs):
             self.finish(results, (number - plan.runs) // plan.parts, (number - plan.runs) % plan.parts)
@@ -111,11 +106,8 @@ class Kernel(abc.ABC):
         self.run_group(arguments, results)
 
     def shape(self, name: str) -> tuple[Any, ...]:
-        return (
-            (self.plan.in_features, self.layout.signature.gates)
-            if name == "kernel"
-            else self.layout.shapes[name]
-        )
+        """The shape of a weight."""
+        return (self.layout.shapes | {"kernel": (self.plan.in_features, self.layout.signature.gates)})[name]
 
     def terms_and_columns(self, name: str) -> tuple[Integer, ...]:
         """The shape of a matrix as this pass multiplies by it."""
@@ -129,10 +121,8 @@ class Kernel(abc.ABC):
         plan = self.plan
         rows = (plan.rows - self.group + plan.groups - 1) // plan.groups
         with self.code.loop(0, rows, plan.block_rows) as first:
-            self._first_row, self._rows = (
-                self.group + first * plan.groups,
-                self.code.minimum(rows - first, plan.block_rows),
-            )
+            self._first_row = self.group + first * plan.groups
+            self._rows = self.code.minimum(rows - first, plan.block_rows)
             yield
 
     def row(self, local: Int, step: Integer) -> Row:
@@ -156,10 +146,8 @@ class Kernel(abc.ABC):
         if self.masks.mask is None:
             real()
             return
-        with self.code.either(self.code.word(self.masks.mask + self._in_masks(row), BYTE)) as (
-            is_real,
-            is_padding,
-        ):
+        flag = self.code.word(self.masks.mask + self._in_masks(row), BYTE)
+        with self.code.either(flag) as (is_real, is_padding):
             with is_real:
                 real()
             with is_padding:
@@ -217,25 +205,20 @@ class Kernel(abc.ABC):
         layout: Layout = self.layout
 
         def address(area: Hashable) -> Int:
-            kind, name = area if isinstance(area, tuple) else (area, "h")
+            kind, name = area if isinstance(area, tuple) else (area, None)
             if kind == "residuals":
                 return residuals + (row.number * self.plan.steps + row.time) * (4 * layout.residual_size)
             if kind == "outputs":
                 return outputs[name] + self.sequence_index(row) * (4 * layout.widths[name])
-            if kind in ("recurrent_keep", "zoneout_keep"):
-                keep = (
-                    self.masks.recurrent_keep if kind == "recurrent_keep" else self.masks.zoneout_keep[name]
-                )
-                return keep + self._in_masks(row) * layout.widths[name]
+            if kind == "recurrent_keep":
+                return self.masks.recurrent_keep + self._in_masks(row) * layout.widths["h"]
+            if kind == "zoneout_keep":
+                return self.masks.zoneout_keep[name] + self._in_masks(row) * layout.widths[name]
             if kind == CONSTANTS:
                 return self.code.table(FLOAT, layout.expressions.constants)
-            return (
-                self.operands.vectors[name]
-                if kind == "vectors"
-                else self.operands.bias
-                if kind == "bias"
-                else areas[kind]
-            )
+            if kind == "vectors":
+                return self.operands.vectors[name]
+            return self.operands.bias if kind == "bias" else areas[kind]
 
         stage.emit(self.code, address)
 
@@ -253,18 +236,15 @@ class Kernel(abc.ABC):
             with code.loop(first, stop) as index:
                 row = self.row(code.word(self.scratch.real + 8 * index), step)
                 areas: Any = {"step": self.area("step", index), "window": self.area("window", entry + index)}
-                self.write_stage(
-                    work, row, areas | {"state": states + row.local * pitch("state")}, residuals, outputs
-                )
+                areas["state"] = states + row.local * pitch("state")
+                self.write_stage(work, row, areas, residuals, outputs)
 
         with code.when(count):
             for work in self.layout.work:
                 if isinstance(work, Matmul):
-                    terms, columns = self.terms_and_columns(work.name)
+                    (terms, columns), right = self.terms_and_columns(work.name), self.matrices[work.name]
                     left, out = matmul.Left(*rows_at(work.source)), matmul.Result(*rows_at(work.result))
-                    matmul.multiply(
-                        code, self.job, (count, columns, terms), left, self.matrices[work.name], out, step & 1
-                    )
+                    matmul.multiply(code, self.job, (count, columns, terms), left, right, out, step & 1)
                 elif work.cost:
                     threads.share(code, self.job, count, count * work.cost // WORTH_A_HELPER, run_stage)
 

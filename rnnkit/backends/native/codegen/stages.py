@@ -25,7 +25,7 @@ class Memory:
     def __init__(self) -> None:
         self._sizes: collections.Counter[Hashable] = collections.Counter()
         self.owners: dict[tuple[Expression, int], _Loop] = {}
-        """The loop that first computes an expression of a length."""
+        """The loop that first computes an expression of a length. A reduction is filed under length 0."""
 
     def allocate(self, area: Hashable, length: int) -> Place:
         place = Place(area, self._sizes[area])
@@ -174,23 +174,21 @@ class _LoopWriter:
                 value = self._zero.like(float.fromhex(expression.detail))
                 value = value.differs(0) if expression.is_bool else value
             else:
-                value = RULES[operation](
-                    *(self._evaluate(x, known, first, mask) for x in expression.operands)
-                )
+                operands = [self._evaluate(x, known, first, mask) for x in expression.operands]
+                value = RULES[operation](*operands)
             known[expression] = value
         return known[expression]
 
     def _load(self, place: Place, expression: Expression, first: Int, mask: ir.Value | None) -> Vector:
         code, (kind, size) = self._code, (BYTE, 1) if expression.is_bool else (FLOAT, 4)
+        address = self._address(place, size)
         if expression.is_uniform:
-            value = code.splat(code.load(self._address(place, size), kind), self._lanes)
+            value = code.splat(code.load(address, kind), self._lanes)
         else:
-            value = code.load(
-                self._address(place, size) + size * first, ir.VectorType(kind, self._lanes), mask
-            )
-        return Vector(
-            code, code.emit.icmp_unsigned("!=", value, value.type(None)) if expression.is_bool else value
-        )
+            value = code.load(address + size * first, ir.VectorType(kind, self._lanes), mask)
+        if expression.is_bool:
+            value = code.emit.icmp_unsigned("!=", value, value.type(None))
+        return Vector(code, value)
 
     def _address(self, place: Place, size: int = 4) -> Int:
         return self._area(place.area) + size * place.offset

@@ -7,6 +7,7 @@ inline or one by one.
 """
 
 import enum
+import itertools
 import sys
 from collections.abc import Callable
 
@@ -26,9 +27,9 @@ _SPINS = 200  # After this many looks, a waiting thread lets others have its cor
 class _Mailbox(enum.IntEnum):
     """The first word of a worker's mailbox. The next four are a function and its three arguments."""
 
-    AWAY = 0
+    AWAY = 0  # The worker has not arrived, runs a task, or has left.
     IDLE = 1
-    RESERVED = 2
+    RESERVED = 2  # From here on it belongs to one task, and only that task makes it idle again.
     POSTED = 3
     RUNNING = 4
     DONE = 5
@@ -36,6 +37,7 @@ class _Mailbox(enum.IntEnum):
 
 def define(code: Code) -> None:
     """The library's part."""
+    _define_pause(code)
     _define_wait(code)
     _define_work(code)
     _define_run(code)
@@ -75,18 +77,20 @@ def share(code: Code, job: Int, count: Int, parts: Int, body: Callable[[Int, Int
             code.call(function, captured, 0, count)
 
 
-def _define_wait(code: Code) -> None:
-    with code.function("pause", 1) as (so_far,), code.either(so_far < _SPINS) as (briefly, longer):
-        with briefly:
-            hint = (
-                ("llvm.x86.sse2.pause", VOID) if code.target.is_x86 else ("llvm.aarch64.hint", VOID, INT32(1))
-            )
-            code.intrinsic(*hint)
-        with longer:
+def _define_pause(code: Code) -> None:
+    with code.function("pause", 1, private=True) as (looks,), code.either(looks < _SPINS) as (brief, long):
+        with brief:
+            if code.target.is_x86:
+                code.intrinsic("llvm.x86.sse2.pause", VOID)
+            else:
+                code.intrinsic("llvm.aarch64.hint", VOID, INT32(1))  # The instruction `yield`.
+        with long:
             code.call("SwitchToThread" if sys.platform == "win32" else "sched_yield")
 
+
+def _define_wait(code: Code) -> None:
     # Helps others until `wanted` tasks are finished.
-    with code.function("wait", 3) as (job, worker, wanted):
+    with code.function("wait", 3, private=True) as (job, worker, wanted):
         with code.when(_read(code, job + _FINISHED) >= wanted):
             code.leave()
         mailbox, looks = job + _MAILBOXES + worker * _LINE, Variable(code, 0)
@@ -104,7 +108,7 @@ def _define_wait(code: Code) -> None:
 
 
 def _define_work(code: Code) -> None:
-    with code.function("work", 1) as (job,):
+    with code.function("work", 1, private=True) as (job,):
         restore = _flush_subnormals(code)
         worker, ticket = _add(code, job + _ARRIVED, 1), Variable(code, _add(code, job + _CLAIMED, 1))
         first, second, total = (code.word(job + _PHASE_ENDS + 8 * phase) for phase in range(3))
@@ -132,8 +136,9 @@ def _define_run(code: Code) -> None:
         job = code.call("calloc", 1, size + 8 * (arguments + results))
         with code.when(job == 0):
             code.leave(ffi.out_of_memory(code, frame))
-        for index, value in enumerate((workers, task, workers, *phase_ends, job + size)):
-            code.store(job + 8 * index, value)
+        fields = {_USERS: workers, _TASK: task, _WORKERS: workers, _BUFFERS: job + size}
+        for offset, value in *fields.items(), *zip(itertools.count(_PHASE_ENDS, 8), phase_ends):
+            code.store(job + offset, value)
         for kind, count, first in (ffi.ARGUMENTS, arguments, 0), (ffi.RESULTS, results, arguments):
             with code.loop(0, count) as at:
                 code.store(job + size + 8 * (at + first), ffi.buffer(code, frame, kind, at))
@@ -153,13 +158,13 @@ def _define_share(code: Code) -> None:
                 head.value, helpers.value = mailbox, helpers.value + 1
         parts, each = helpers.value + 1, Variable(code, head.value)
         with code.loop(1, parts) as part:
-            for index, value in enumerate(
-                (function, captured, part * count // parts, (part + 1) * count // parts)
-            ):
+            first, stop = part * count // parts, (part + 1) * count // parts
+            for index, value in enumerate((function, captured, first, stop)):
                 code.store(each.value + 8 * (1 + index), value)
             _write(code, each.value, _Mailbox.POSTED)
             each.value = code.word(each.value + 40)
         code.call(function, captured, 0, count // parts)
+        # A part that its helper has not started is taken back, since that thread may have lost its core.
         with code.repeat(lambda: head.value):
             mailbox, looks = head.value, Variable(code, 0)
             with code.either(_change(code, mailbox, _Mailbox.POSTED, _Mailbox.RESERVED)) as (unread, taken):
@@ -183,6 +188,7 @@ def _release(code: Code, job: Int) -> None:
 
 def _flush_subnormals(code: Code) -> Callable[[], object]:
     """Gives this thread the float mode of XLA's own kernels, and returns the function that undoes that."""
+    # On both processors, that is rounding to nearest, with subnormal operands and results taken as 0.
     if not code.target.is_x86:
         before = code.intrinsic("llvm.aarch64.get.fpcr", WORD)
         code.intrinsic("llvm.aarch64.set.fpcr", VOID, 1 << 24)
@@ -216,4 +222,5 @@ def _change(code: Code, address: Int, old: int, new: int) -> Int:
 
 
 def _typed(code: Code, address: Int) -> ir.Value:
+    """llvmlite's atomic store and exchange take no opaque pointer."""
     return code.emit.inttoptr(code.raw(address), WORD.as_pointer())
