@@ -31,7 +31,7 @@ def _words(address, count):
 
 
 class _GuardedBuffer:
-    """It ends where forbidden pages begin. It starts as NaN, like the gap to the forbidden pages before it."""
+    """It ends where forbidden pages begin. It is filled with NaN, as is the gap to those before it."""
 
     def __init__(self, shape, dtype):
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -45,7 +45,7 @@ class _GuardedBuffer:
     def allow(self, access):
         for pages, protection in (self._pages, _NO_ACCESS), (self._inside, access):
             start, size = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size)
-            assert ctypes.CDLL(None).mprotect(start, size, protection) == 0
+            assert not pages.size or ctypes.CDLL(None).mprotect(start, size, protection) == 0
 
 
 class Pool:

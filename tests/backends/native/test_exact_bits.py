@@ -70,7 +70,9 @@ def test_the_check_at_first_use_passes():
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_the_vector_width(lanes):
     with mock_xla.vectors_of(lanes):
-        found = {name: digest(*rnn.apply(layer_and_params(name)[1], XS, key=KEY)) for name, rnn in LAYERS.items()}
+        found = {
+            name: digest(*rnn.apply(layer_and_params(name)[1], XS, key=KEY)) for name, rnn in LAYERS.items()
+        }
     assert found == DIGESTS
 
 
@@ -123,7 +125,9 @@ def test_vmap_over_rows_and_over_parameters(name):
 def test_the_number_of_workers(workers, monkeypatch):
     monkeypatch.setattr("rnnkit.backends.native.plan._WORTH_A_THREAD", 1)
     with mock_xla.guarded(workers) as pool:
-        found = {name: digest(*rnn.apply(layer_and_params(name)[1], XS, key=KEY)) for name, rnn in LAYERS.items()}
+        found = {
+            name: digest(*rnn.apply(layer_and_params(name)[1], XS, key=KEY)) for name, rnn in LAYERS.items()
+        }
     assert found == DIGESTS
     assert {plan.groups for plan in pool.plans} == {min(workers, ROWS)}
 

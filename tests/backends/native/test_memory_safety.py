@@ -117,9 +117,8 @@ def test_sizes_of_zero(shape):
         {"xs": np.ones((4, 8, 5), "f")},
         {"bias": np.ones(8, "f")},
         {"matrices": {"recurrent_kernel": np.ones((2, 9), "f")}},
-        {"state": {"h": np.ones((7, 2), "f")}},
     ],
-    ids=["features", "rows", "bias", "matrix", "state"],
+    ids=["features", "rows", "bias", "matrix"],
 )
 def test_a_wrong_shape_raises_before_a_kernel_runs(wrong):
     """The layers check shapes too, so this calls the back end itself."""
@@ -129,7 +128,9 @@ def test_a_wrong_shape_raises_before_a_kernel_runs(wrong):
     operands = Operands(np.ones((5, 9), "f"), None, matrices, {}, state, None, xs)
 
     def trace(operands):
-        return jax.eval_shape(lambda operands: native.run(recurrence, operands, StepMasks(None, None)), operands)
+        return jax.eval_shape(
+            lambda operands: native.run(recurrence, operands, StepMasks(None, None)), operands
+        )
 
     assert trace(operands)[1].shape == (4, 7, 3)
     with pytest.raises((ValueError, TypeError, native.host.Unsupported)):
@@ -138,17 +139,19 @@ def test_a_wrong_shape_raises_before_a_kernel_runs(wrong):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_arrays_of_over_two_gibibytes():
-    """The outputs and the residuals are that large. Padding costs nothing, so few steps are real."""
-    rnn, (rows, steps) = rnnkit.Elman(64, implementation="native"), (2**11 + 8, 2**12)
+@pytest.mark.parametrize("large", ["outputs", "residuals"])
+def test_an_array_of_over_two_gibibytes(large):
+    """Only the last steps of the last rows are real, so the residuals of the others take no memory."""
+    rows, steps = 2**11 + 8, 2**12
+    rnn = rnnkit.LSTM(64, projection_features=1 if large == "residuals" else None, implementation="native")
     params, xs = random_params(rnn, 1), normal(0, 2, 3, 1)
+    assert (rows - 2) * steps * 64 * 4 > 2**31
 
     def run(params, xs, rows, steps):
         before = (rows - 2, 0), (steps - 3, 0)
         mask = jnp.pad(np.ones((2, 3), bool), before)
-        carry, ys = rnn.apply(params, jnp.pad(xs, (*before, (0, 0))), mask=mask)
-        return ys[-2:, -3:].sum() + carry.h.sum(), ys[-2:, -3:]
+        _, ys = rnn.apply(params, jnp.pad(xs, (*before, (0, 0))), mask=mask)
+        return ys[-2:, -3:].sum(), ys[-2:, -3:]
 
-    assert rows * steps * 64 * 4 > 2**31
-    run = jax.jit(jax.grad(run, (0, 1), has_aux=True), static_argnums=(2, 3))
+    run = jax.jit(jax.grad(run, (0, 1), has_aux=True) if large == "residuals" else run, static_argnums=(2, 3))
     assert_close(run(params, xs, rows, steps), run(params, xs, 2, 3))

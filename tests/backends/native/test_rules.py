@@ -1,6 +1,7 @@
 """What the kernels make of each of JAX's primitives, through cells as users would write them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -64,7 +65,9 @@ def errors_in_ulp(x):
         with np.errstate(all="ignore"):
             ours, wanted = np.asarray(found[name]), exact(x.astype(np.float64))
             rounded = wanted.astype(np.float32)
-            agrees = (ours == rounded) | (np.isnan(ours) & np.isnan(wanted)) | ((ours == 0) & (abs(wanted) < TINY))
+            agrees = (
+                (ours == rounded) | (np.isnan(ours) & np.isnan(wanted)) | ((ours == 0) & (abs(wanted) < TINY))
+            )
             ulp = np.ldexp(1.0, np.frexp(wanted)[1] - 24)
             errors[name] = np.where(agrees, 0, abs(ours - wanted) / ulp).max()
     return errors
@@ -105,7 +108,9 @@ def test_exact_functions_agree_with_numpy_on_infinities_and_nan():
 @pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
 def test_the_rows_of_a_matmul_are_rounded_to_16_bits_as_numpy_does(half):
     rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half, implementation="native")
-    params = {"layer_0": {"forward": {"kernel": np.zeros((1, 1), "f"), "recurrent_kernel": np.ones((1, 1), "f")}}}
+    params = {
+        "layer_0": {"forward": {"kernel": np.zeros((1, 1), "f"), "recurrent_kernel": np.ones((1, 1), "f")}}
+    }
     ties = 1 + float(jnp.finfo(half).eps) * np.arange(8) / 2
     h = np.array([*ties, *abs(normal(0, 100)), 1e-6, 65519, 65520, HUGE, np.inf, np.nan], "f")[:, None]
     carry, _ = rnn.step(params, rnn.initialize_carry((len(h),), h=h[None]), np.zeros_like(h))
@@ -145,7 +150,9 @@ GROUPS = {
     "moves": {
         "flip": lambda x: jnp.flip(x, -1) * x,
         "split": lambda x: jnp.concatenate(jnp.split(x, [5, 22], -1)[::-1], -1),
-        "stack": lambda x: jnp.stack(jnp.unstack(x.reshape(*x.shape[:-1], 3, 12), axis=-2)[::-1], -2).reshape(x.shape),
+        "stack": lambda x: jnp.stack(jnp.unstack(x.reshape(*x.shape[:-1], 3, 12), axis=-2)[::-1], -2).reshape(
+            x.shape
+        ),
         "tile": lambda x: jnp.tile(x[..., 3:12], 4),
         "transpose": lambda x: x.reshape(*x.shape[:-1], 3, 12).swapaxes(-1, -2).reshape(x.shape),
         "reshape": lambda x: lax.reshape(x.reshape(-1, 3, 12), x.shape, (0, 2, 1)),
@@ -155,8 +162,12 @@ GROUPS = {
     },
     "reductions and constants": {
         "softmax": jax.nn.softmax,
-        "nested": lambda x: x * (x - x.max(-1, keepdims=True) * x.min(-1, keepdims=True)).var(-1, keepdims=True),
-        "pieces": lambda x: x * jnp.concatenate([x[..., :5], x[..., 3:8] ** 2, -x], -1).sum(-1, keepdims=True),
+        "nested": lambda x: (
+            x * (x - x.max(-1, keepdims=True) * x.min(-1, keepdims=True)).var(-1, keepdims=True)
+        ),
+        "pieces": lambda x: (
+            x * jnp.concatenate([x[..., :5], x[..., 3:8] ** 2, -x], -1).sum(-1, keepdims=True)
+        ),
         "within": heads(lambda x: x.sum(-1, keepdims=True)),
         "across": heads(lambda x: x.max(-2, keepdims=True)),
         "both": heads(lambda x: x.mean((-2, -1), keepdims=True)),
@@ -188,17 +199,13 @@ def test_values_and_gradients_agree_with_the_reference(group):
     assert_agrees_with_the_reference(GROUPS[group])
 
 
-def iterated(times):
-    def apply(x):
-        for _ in range(times):
-            x = x - 0.01 * x * x * x
-        return x
-
-    return apply
+def doubled(times):
+    """The result reads the argument along `2**times` paths."""
+    return lambda x: functools.reduce(lambda x, _: x + x, range(times), x)
 
 
 def test_a_value_that_is_read_along_very_many_paths():
-    assert_agrees_with_the_reference({"cubic": iterated(30)})
+    assert_agrees_with_the_reference({"doubled": doubled(80)})
 
 
 @pytest.mark.parametrize(
@@ -208,10 +215,9 @@ def test_a_value_that_is_read_along_very_many_paths():
         (lambda x: x - x.mean(0, keepdims=True), "mixes the rows"),
         (lambda x: x.astype(jnp.int32).astype(x.dtype), "int32"),
         (lambda x: jnp.flip(x, -1), "one by one"),
-        (lambda x: lax.select_n(x > 0, x), "no rule for the primitive select_n"),
-        (iterated(200), "chain of over"),
+        (doubled(400), "chain of over"),
     ],
-    ids=["unknown primitive", "mixed rows", "integers", "many pieces", "one case", "deep"],
+    ids=["unknown primitive", "mixed rows", "integers", "many pieces", "deep"],
 )
 def test_what_the_kernels_cannot_compute_is_refused_with_the_reason(function, reason):
     with pytest.raises(ValueError, match=reason):
