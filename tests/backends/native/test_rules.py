@@ -212,7 +212,7 @@ def test_a_value_that_is_read_along_very_many_paths():
     ("function", "reason"),
     [
         (jnp.sin, "no rule for the primitive"),
-        (lambda x: x - x.mean(0, keepdims=True), "mixes the rows"),
+        (lambda x: x - x.max(0, keepdims=True), "mixes the rows"),
         (lambda x: x.astype(jnp.int32).astype(x.dtype), "int32"),
         (lambda x: jnp.flip(x, -1), "one by one"),
         (doubled(400), "chain of over"),

@@ -3,6 +3,7 @@
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -69,6 +70,17 @@ def test_workers_and_their_schedule_change_no_output(case):
             assert all(plan.rows > 2 * plan.block_rows for plan in pool.plans)
     assert all(map(is_reached, pool.plans)), pool.plans[:2]
     assert_equal(outputs[1:], outputs[:-1])
+
+
+def test_a_kernel_flushes_subnormals_on_any_thread_and_then_restores_its_mode():
+    rnn = rnnkit.Elman(1, activation="relu", use_bias=False, implementation="native")
+    small = np.full((1, 1), 1e-20, np.float32)
+    params = {"layer_0": {"forward": {"kernel": small, "recurrent_kernel": small}}}
+    with mock_xla.guarded(1) as pool, mock.patch.object(pool, "call", wraps=pool.call) as call:
+        jax.block_until_ready(rnn.apply(params, small[None]))
+    final, *_ = pool.call(*call.call_args.args)  # Unlike XLA's threads, this one keeps subnormals.
+    assert final.view(np.int32).item() == 0
+    assert (small * small).view(np.int32).item() > 0
 
 
 FROM_THREADS = """

@@ -199,7 +199,7 @@ class Kernel(abc.ABC):
         self.code.copy(self.scratch.inputs + entry * self.plan.in_pitch, x, 4 * self.plan.in_features)
 
     def write_stage(
-        self, stage: Stage, row: Row, areas: dict[Hashable, Int], residuals: Int | None, outputs: Any
+        self, stage: Stage, row: Row, areas: dict[Hashable, Int], residuals: Any, outputs: Any
     ) -> None:
         """A stage's code for one row. `areas` has those that belong to the kernel."""
         layout: Layout = self.layout
