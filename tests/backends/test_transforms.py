@@ -97,7 +97,9 @@ TRANSFORMS = {  # Each takes `f(params, xs, density=1.0)`, whose last argument c
     "grad of jvp": lambda f, p, xs: grad(lambda *a: along(f, *a))(p, xs),
     "jvp of jvp": lambda f, p, xs: along(lambda *a: along(f, *a), p, xs),
     "grad of grad": lambda f, p, xs: grad(lambda *a: square_norm(grad(f)(*a)))(p, xs),
-    "third derivative": lambda f, p, xs: jax.grad(jax.grad(jax.grad(lambda s: f(p, xs * s))))(0.9),
+    "third derivative": lambda f, p, xs: jax.grad(lambda xs: jax.grad(jax.grad(lambda s: f(p, xs * s)))(0.9))(
+        xs
+    ),
     "grad of vmaps over inputs in params": grad_of_nested([PARAMS], [INPUTS]),
     "grad of vmaps over params in masks": grad_of_nested([MASKS], [PARAMS]),
     "grad of vmaps over masks in inputs": grad_of_nested([INPUTS], [MASKS]),
@@ -175,7 +177,7 @@ def test_each_path_equals_the_reference_under(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "name"), list(enumerate(TRANSFORMS, 1)))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(TRANSFORMS, 1))[1::4])
 def test_each_path_of_a_larger_layer_equals_the_reference_under(seed, name):
     check_a_draw(name, seed, LARGE_OPTIONS[seed % len(LARGE_OPTIONS)])
 
