@@ -20,7 +20,6 @@ from rnnkit.backends.native.host import Unsupported
 
 _MOST_PIECES = 256
 _DEEPEST = 200  # Expressions are walked recursively, so Python's stack bounds their depth.
-_HIGHEST_COST = 10_000  # A cost counts an operand once for each path to it, and so can grow exponentially.
 _OTHER_ROW = "other row"
 CONSTANTS = "constants"
 
@@ -49,7 +48,7 @@ class Expression:
     is_uniform: bool
     """Whether all its elements are equal."""
     cost: int
-    """Roughly the instructions for one element."""
+    """Roughly the instructions for one element. An operand counts once for each path to it."""
     depth: int
     areas: frozenset[Hashable]
     """Those that it reads."""
@@ -246,7 +245,7 @@ class Expressions:
                 raise Unsupported(f"the cell or its derivative has a chain of over {_DEEPEST} operations")
             is_uniform = operation != "load" and all(x.is_uniform for x in operands)
             is_uniform |= operation == "reduce"
-            cost = min(COSTS.get(operation, 1) + sum(x.cost for x in operands), _HIGHEST_COST)
+            cost = COSTS.get(operation, 1) + sum(x.cost for x in operands)
             cost = 0 if is_uniform or not operands else cost
             own = frozenset([detail.area] if isinstance(detail, Place) else [])
             areas = own.union(*(x.areas for x in operands))
