@@ -116,7 +116,7 @@ def test_every_matmul_of_the_xla_path_has_half_operands_float32_sums_and_the_lay
 )
 @pytest.mark.parametrize("implementation", ["native", "xla"])
 def test_operands_that_a_cpu_holds_in_float32_are_still_rounded(half, rows, implementation):
-    """Cotangents are rounded only by "xla", and only to bfloat16."""
+    """Cotangents are rounded only to bfloat16."""
     rnn = rnnkit.Elman(1, activation="relu", use_bias=False, dtype=half, implementation=implementation)
     params = {"kernel": np.float32([[0.7]]), "recurrent_kernel": np.float32([[0.9]])}
     xs = abs(normal(0, rows, 6, 1))
@@ -127,7 +127,7 @@ def test_operands_that_a_cpu_holds_in_float32_are_still_rounded(half, rows, impl
     h, d_h, d_xs = np.zeros((rows, 1), np.float32), np.ones((rows, 1), np.float32), []
     for t in range(6):
         h = rounded(xs[:, t]) * rounded(params["kernel"]) + rounded(h) * rounded(params["recurrent_kernel"])
-        d_h = rounded(d_h) if (half, implementation) == (jnp.bfloat16, "xla") else d_h
+        d_h = rounded(d_h) if half == jnp.bfloat16 else d_h
         d_xs, d_h = [d_h * rounded(params["kernel"]), *d_xs], d_h * rounded(params["recurrent_kernel"])
 
     def final(xs):

@@ -40,7 +40,8 @@ def signature(
     product = dataclasses.replace(recurrence.matmul, precision=None)
     step_only = dataclasses.replace(recurrence, matmul=product, time_axis=0, **defaults)
     others = tuple(sorted((name, shape) for name, shape in weights.items() if name != "kernel"))
-    return layout.Signature(step_only, weights["kernel"][-1], others, has_zoneout_masks)
+    paired = product.operand == jnp.bfloat16 and matmul.can_pair(compiler.host())
+    return layout.Signature(step_only, weights["kernel"][-1], others, has_zoneout_masks, paired)
 
 
 class Call(NamedTuple):
@@ -60,6 +61,9 @@ class Call(NamedTuple):
     def forward_types(self, interval: int) -> tuple[PyTree, PyTree]:
         """Those of the results and of `Kept`. With an `interval` of 0, nothing is kept."""
         step, (members, steps, rows, in_features, *_), xs = self._step(), self._sizes(), self.operands.xs
+        widths = {name: part.shape[-1] for name, part in self.operands.state.items()}
+        if widths != step.widths:
+            raise ValueError(f"the cell's state has the widths {step.widths}, but the given one has {widths}")
         if xs.shape[-1] != in_features:
             raise ValueError(
                 f"the kernel has {in_features} rows, but the inputs have {xs.shape[-1]} features"
@@ -119,6 +123,19 @@ class Call(NamedTuple):
         order = {"time_major": self.recurrence.time_axis == 0, "reverse": self.recurrence.reverse}
         return plan.make(self._sizes(), pool_size(), interval=interval, backward=backward, **order)
 
+    def _as_factors(self, paired: bool, backward: bool) -> Operands:
+        """The operands, with all that is multiplied rounded to the layer's dtype and in 32-bit words.
+
+        Unless they are paired, those are float32, in which the product of two 16-bit numbers is exact.
+        """
+        operands = self.operands
+        weights, xs = self.recurrence.matmul.round(((operands.kernel, operands.matrices), operands.xs))
+        if paired:
+            weights = jax.tree.map(functools.partial(_pairs, axis=2 if backward else 1), weights)
+        kernel, matrices = weights if paired else cast(weights, np.float32)
+        xs = _pairs(xs, axis=3) if paired and not backward else cast(xs, np.float32)
+        return operands._replace(kernel=kernel, matrices=matrices, xs=xs)
+
     def _run(
         self,
         kernel: type[Kernel],
@@ -132,7 +149,9 @@ class Call(NamedTuple):
 
         Packed copies of the `multiplied` matrices, and working memory, are further results.
         """
-        target, weights = compiler.host(), _weights(self.operands)
+        target = compiler.host()._replace(pairs=step.signature.paired)
+        operands = self._as_factors(step.signature.paired, kernel.backward)
+        weights = _weights(operands)
 
         def packed(name: str) -> jax.ShapeDtypeStruct:
             terms, columns = weights[name].shape[1:][:: -1 if kernel.backward else 1]
@@ -141,9 +160,6 @@ class Call(NamedTuple):
                 len(weights[name]), is_packed * terms * (columns + -columns % matmul.panel_width(target))
             )
 
-        # The kernels multiply in float32, where a product of two 16-bit numbers is exact.
-        factors = {name: getattr(self.operands, name) for name in ("kernel", "matrices", "xs")}
-        operands = self.operands._replace(**cast(self.recurrence.matmul.round(factors), np.float32))
         arguments, scratch = (operands, self.masks, *more), _scratch(step, schedule, kernel.backward)
         types = results, {name: packed(name) for name in multiplied}, scratch
         leaves, tree = jax.tree.flatten((arguments, types))
@@ -152,6 +168,13 @@ class Call(NamedTuple):
         name = _compile(kernel, step, tree, target)
         found = run(name, jax.tree.leaves(types), numbers, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(types), found)[0]
+
+
+def _pairs(array: Array, axis: int) -> Array:
+    """Joins the two halves of an axis of bfloat16 numbers into words, as `Expressions.paired` does a row."""
+    padding = [(0, size % 2 * (index == axis)) for index, size in enumerate(array.shape)]
+    low, high = jnp.split(jnp.pad(array, padding).view(np.uint16).astype(np.uint32), 2, axis)
+    return low | high << 16
 
 
 def _scratch(step: layout.Layout, schedule: plan.Plan, backward: bool) -> Scratch:

@@ -155,3 +155,18 @@ def test_an_array_of_over_two_gibibytes(large):
 
     run = jax.jit(jax.grad(run, (0, 1), has_aux=True) if large == "residuals" else run, static_argnums=(2, 3))
     assert_close(run(params, xs, rows, steps), run(params, xs, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("cell", "width", "shape"), [("gru_before", 5, (1, 1, 1)), ("gru", 173, (7, 9, 515))], ids=["tiny", "odd"]
+)
+def test_bfloat16_in_pairs_agrees_with_bfloat16_in_floats(cell, width, shape):
+    """Eight lanes never pair their terms, and sixteen do if the processor can."""
+    rnn = LAYERS[cell](width, dtype=jnp.bfloat16, implementation="native")
+    arguments = random_params(rnn, shape[-1]), normal(0, *shape)
+    with mock_xla.guarded(2):
+        found = jax.block_until_ready(with_gradients(rnn.apply, (0, 1))(*arguments))
+    with mock_xla.vectors_of(8):
+        assert_close(
+            found, with_gradients(rnn.apply, (0, 1))(*arguments), 2 * float(jnp.finfo(jnp.bfloat16).eps)
+        )

@@ -77,7 +77,7 @@ class BackwardKernel(Kernel):
             self.copy_state(areas["window"], areas["state"])
             self.write_stage(self.layout.replay, row, areas, self._residuals, None)
             if gather:
-                self.gather_input(row, entries.value)
+                self.gather_input(row, entries.value, 4 * self.plan.in_features)
             entries.value += 1
 
         with self.each_row() as row:
@@ -140,10 +140,9 @@ class BackwardKernel(Kernel):
     def _write_input_gradients(self, d_xs: Int, start: Int, stop: Int, entries: Int) -> None:
         """They take the place of the window's inputs, and are copied out from there."""
         code, plan, entry = self.code, self.plan, Variable(self.code, 0)
-        left = matmul.Left(self._in_window(self.layout.d_projection), self.layout.memory.pitch("window"))
-        sizes, size = (entries, plan.in_features, self.layout.signature.gates), 4 * plan.in_features
-        out = matmul.Result(self.scratch.inputs, plan.in_pitch)
-        matmul.multiply(code, self.job, sizes, left, self.matrices["kernel"], out)
+        rows, size = self._in_window(self.layout.d_projection_factor), 4 * plan.in_features
+        left = matmul.Left(rows, self.layout.memory.pitch("window"))
+        self.multiply("kernel", entries, left, matmul.Result(self.scratch.inputs, plan.in_pitch))
 
         def copy() -> None:
             code.copy(d_x, self.scratch.inputs + entry.value * plan.in_pitch, size)

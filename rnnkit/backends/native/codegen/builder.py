@@ -20,6 +20,8 @@ class Target(NamedTuple):
     lanes: int
     """The floats in one vector register."""
     registers: int
+    pairs: bool = False
+    """Whether the library also has the matmul on pairs of bfloat16. It is compiled only where it is used."""
 
 
 def _operator(instruction: str, reflected: bool = False) -> Callable[["Int", "Integer"], "Int"]:
@@ -280,6 +282,16 @@ class Code:
             self.store(to + 4 * index, self.emit.fadd(*terms), mask)
 
         self.each_vector(length, vector.count, add)
+
+
+class _BFloat16(ir.Type):
+    """llvmlite has no class for this type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT16 = _BFloat16()
 
 
 def suffix(vector: ir.VectorType) -> str:

@@ -140,6 +140,11 @@ def _round_to_bfloat16(x: Vector) -> Vector:
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).reinterpret().replace(x.differs(x), x)
 
 
+def _pair(low: Vector, high: Vector) -> Vector:
+    """Two numbers that have been rounded to bfloat16, in the bits of one float."""
+    return ((low.reinterpret() >> 16) & 0xFFFF | high.reinterpret() & -0x10000).reinterpret()
+
+
 RULES: dict[str, Callable[..., Vector]] = {
     **dict.fromkeys(("add", "add_any"), operator.add),
     "sub": operator.sub,
@@ -175,8 +180,9 @@ RULES: dict[str, Callable[..., Vector]] = {
     "xor": operator.xor,
     "not": lambda x: x ^ 1,
     "select_n": lambda where, if_false, if_true: if_false.replace(where, if_true),
-    # These three are conversions, not primitives of JAX.
+    # These four are conversions, not primitives of JAX.
     "to_float": lambda x: x.convert("uitofp", FLOAT),
+    "pair": _pair,
     "bfloat16": _round_to_bfloat16,
     "float16": lambda x: x.convert("fptrunc", ir.HalfType()).convert("fpext", FLOAT),
 }

@@ -128,6 +128,12 @@ class Expressions:
             for parts in zip(*aligned, strict=True)
         ]
 
+    def paired(self, pieces: Pieces) -> Pieces:
+        """Pairs each element of the first half with its like in the second. An odd one out gets a zero."""
+        size = sum(length for length, _ in pieces)
+        halves = np.arange(size + size % 2).reshape(2, -1)
+        return self.map("pair", *(self._gather(pieces + self._number(0.0, 1), half) for half in halves))
+
     def constant(self, value: Value) -> Pieces:
         numbers, is_bool = np.asarray(value.constant).ravel(), value.type.dtype == bool
         if numbers.dtype.kind == "c":

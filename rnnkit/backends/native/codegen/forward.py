@@ -39,15 +39,14 @@ class ForwardKernel(Kernel):
         code, entries = self.code, Variable(self.code, 0)
 
         def gather() -> None:
-            self.gather_input(row, entries.value)
+            self.gather_input(row, entries.value, 4 * self.terms_and_columns("kernel")[0])
             entries.value += 1
 
         with code.loop(start, stop) as step, self.each_row(step) as row:
             self.real_or_padding(row, gather)
-        sizes = entries.value, self.layout.signature.gates, self.plan.in_features
         inputs = matmul.Left(self.scratch.inputs, self.plan.in_pitch)
         out = matmul.Result(self.scratch.window, self.layout.memory.pitch("window"))
-        matmul.multiply(code, self.job, sizes, inputs, self.matrices["kernel"], out)
+        self.multiply("kernel", entries.value, inputs, out)
 
     def _keep_states(self, checkpoints: dict[str, Int], step: Int) -> None:
         with self.each_row() as row:

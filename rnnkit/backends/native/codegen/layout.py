@@ -23,6 +23,7 @@ from rnnkit.backends.interface import Recurrence, StepMasks
 from rnnkit.backends.native.codegen.expressions import Expressions, Pieces, Place
 from rnnkit.backends.native.codegen.stages import Memory, Stage
 from rnnkit.backends.native.host import Unsupported
+from rnnkit.core.precision import Matmul
 
 
 class Signature(NamedTuple):
@@ -34,9 +35,11 @@ class Signature(NamedTuple):
     weights: tuple[tuple[str, tuple[int, ...]], ...]
     """The name and shape of the bias, and of each vector and matrix."""
     has_zoneout_masks: bool
+    paired: bool
+    """Whether the rows and matrices of all products but the weight gradients are pairs of bfloat16."""
 
 
-class Matmul(NamedTuple):
+class Product(NamedTuple):
     """A product of the rows at `source` with a matrix, or in the backward pass with its transpose."""
 
     name: str
@@ -83,10 +86,14 @@ class Layout:
     def _row(self, values: Any) -> Pieces:
         return [piece for value in values for piece in self.expressions.first_row(self._walker(value))]
 
-    def _operand(self, rows: Value) -> Pieces:
-        """The rows of a matmul, rounded to the layer's dtype."""
-        dtype, pieces = self.signature.recurrence.matmul.operand, self._row([rows])
-        return pieces if dtype == np.float32 else self.expressions.map(dtype.name, pieces)
+    def _rounded(self, values: Any, matmul: Matmul) -> Pieces:
+        pieces = self._row(values)
+        return pieces if matmul.operand == np.float32 else self.expressions.map(matmul.operand.name, pieces)
+
+    def _factor(self, values: Any, matmul: Matmul, area: str) -> Place:
+        """Where the rows of a product are, in the form that the matmul reads."""
+        pieces = self._rounded(values, matmul)
+        return self._in_memory(self.expressions.paired(pieces) if self.signature.paired else pieces, area)
 
     def _in_memory(self, pieces: Pieces, area: str) -> Place:
         """Where an array is in an area. Unless it is there already, the next stage writes it."""
@@ -115,9 +122,9 @@ class Forward(Layout):
         self._give_state(program.arguments.state, "step")
         self._give(program.arguments.inputs, self.memory.allocate("window", signature.gates))
         for dot in program.dots:
-            rows = self._in_memory(self._operand(dot.rows), "step")
+            rows = self._factor([dot.rows], signature.recurrence.matmul, "step")
             products = self._give(dot.products, self.memory.allocate("step", self.shapes[dot.name][1]))
-            self.work += [self._stage("step"), Matmul(dot.name, rows, products)]
+            self.work += [self._stage("step"), Product(dot.name, rows, products)]
         self._write_state(program.updated)
         outputs = signature.recurrence.output_parts(signature.recurrence.outputs(program.updated))
         self._pending += [(self._row([value]), Place(("outputs", name))) for name, value in outputs.items()]
@@ -139,16 +146,19 @@ class Backward(Layout):
         self._give_state(program.d_updated, "step")
         self._give(self.residuals, Place("residuals"))
         self._write_state(program.updated)
-        rows = [self._in_memory(self._operand(dot.rows), "window") for dot in program.dots]
+        matmul = signature.recurrence.matmul
+        rows = [self._in_memory(self._rounded([dot.rows], matmul), "window") for dot in program.dots]
         self.replay = self._stage("window")
         self.uses: list[tuple[str, Place, Place]] = []
         """For each matmul, the name of its matrix and the two factors of that matrix's gradient."""
         for dot, place in reversed([*zip(program.dots, rows, strict=True)]):
             d_products = self._in_memory(self._row(dot.d_products), "window")
             d_rows = self._give([dot.d_rows], self.memory.allocate("step", self.shapes[dot.name][0]))
-            self.work += [self._stage("step"), Matmul(dot.name, d_products, d_rows)]
+            factor = self._factor(dot.d_products, matmul.for_cotangents(), "window")
+            self.work += [self._stage("step"), Product(dot.name, factor, d_rows)]
             self.uses.append((dot.name, place, d_products))
         self.d_projection = self._in_memory(self._row(d_arguments.inputs), "window")
+        self.d_projection_factor = self._factor(d_arguments.inputs, matmul.for_cotangents(), "window")
         terms = {name: [d] for name, d in d_arguments.vectors.items()}
         terms |= {"bias": d_arguments.bias} if d_arguments.bias else {}
         self.d_vectors = {name: self._in_memory(self._row(d), "window") for name, d in terms.items()}

@@ -2,9 +2,11 @@
 
 Each element is summed in one order, whatever the sizes, the vector width and the threads: a chain of fused
 multiply-adds over each block of `_DEPTH` terms, and those blocks from first to last.
+
+Some processors multiply and add two bfloat16 terms in one instruction. For those, the two halves of a row of
+terms are joined into pairs of 32 bits, and the same code runs on half as many terms.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from llvmlite import ir
 from rnnkit.backends.native import plan
 from rnnkit.backends.native.codegen import threads
 from rnnkit.backends.native.codegen.builder import (
+    BFLOAT16,
     FLOAT,
     POINTER,
     Code,
@@ -93,6 +96,14 @@ def _moved(matrix: Any, offset: Int) -> Any:
     return matrix._replace(address=offset + matrix.address)
 
 
+def can_pair(target: Target) -> bool:
+    return target.lanes == 16 and "+avx512bf16" in target.features.split(",")
+
+
+def _named(routine: str, paired: bool) -> str:
+    return f"{routine}_pairs" if paired else routine
+
+
 def panel_width(target: Target) -> int:
     """The columns of a tile, whose sums fill three quarters of the registers."""
     return target.lanes * target.registers // 8
@@ -110,13 +121,20 @@ def packed(code: Code, address: Int, terms: Integer) -> Right:
 
 
 def multiply(
-    code: Code, job: Int, sizes: tuple[Integer, ...], left: Left, right: Right, out: Result, flip: Integer = 0
+    code: Code,
+    job: Int,
+    sizes: tuple[Integer, ...],
+    left: Left,
+    right: Right,
+    out: Result,
+    flip: Integer = 0,
+    paired: bool = False,
 ) -> None:
     """`sizes` are the rows, columns and terms. With `flip`, the panels are walked from last to first.
 
     Flipping at every other step finds in the cache what the step before has read last.
     """
-    code.call("multiply", job, flip, *sizes, *left, *right, *out)
+    code.call(_named("multiply", paired), job, flip, *sizes, *left, *right, *out)
 
 
 def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: Int, parts: Int) -> None:
@@ -131,24 +149,32 @@ def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: I
 def define(code: Code) -> None:
     """The library's part."""
     vectors = panel_width(code.target) // code.target.lanes
-    tiles = [
-        _define_tile(code, rows, count or vectors, ragged=count > 0)
-        for count in range(vectors + 1)
-        for rows in range(1, _ROWS + 1)
-    ]
-    _define_walk(code, tiles, [_define_tile(code, rows, panels * vectors) for rows, panels in _WIDE_TILES])
-    _define_multiply(code)
     _define_packing(code)
+    for paired in (False, True)[: 1 + code.target.pairs]:
+        tiles = [
+            _define_tile(code, rows, count or vectors, paired, ragged=count > 0)
+            for count in range(vectors + 1)
+            for rows in range(1, _ROWS + 1)
+        ]
+        wide_tiles = [_define_tile(code, rows, panels * vectors, paired) for rows, panels in _WIDE_TILES]
+        _define_walk(code, _named("walk", paired), tiles, wide_tiles)
+        _define_multiply(code, _named("multiply", paired), _named("walk", paired))
 
 
-def _define_tile(code: Code, rows: int, vectors: int, *, ragged: bool = False) -> str:
+def _multiply_add(code: Code, x: ir.Value, weight: ir.Value, total: ir.Value, paired: bool) -> ir.Value:
+    if not paired:
+        return code.intrinsic(f"llvm.fma.{suffix(total.type)}", total.type, x, weight, total)
+    factors = (code.emit.bitcast(factor, ir.VectorType(BFLOAT16, 32)) for factor in (x, weight))
+    return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *factors)
+
+
+def _define_tile(code: Code, rows: int, vectors: int, paired: bool, *, ragged: bool = False) -> str:
     """A few rows and vectors of the result, summed in registers. A ragged tile's last vector is partial.
 
     With each term it also prefetches one cache line, from `ahead` on in steps of `stride`.
     """
-    lanes, name = code.target.lanes, f"tile_{rows}_{vectors}_{ragged}"
+    lanes, name = code.target.lanes, _named(f"tile_{rows}_{vectors}_{ragged}", paired)
     vector, per_panel = ir.VectorType(FLOAT, lanes), panel_width(code.target) // lanes
-    fma = functools.partial(code.intrinsic, f"llvm.fma.{suffix(vector)}", vector)
     with code.function(name, _FIELDS + 2, private=True) as (ahead, stride, *fields):
         _, columns, terms, left, right, out = _Product.of(fields)
         last = code.first_lanes(columns - (vectors - 1) * lanes, lanes) if ragged else None
@@ -166,7 +192,7 @@ def _define_tile(code: Code, rows: int, vectors: int, *, ragged: bool = False) -
             for r, start in enumerate(starts):
                 x = code.splat(code.load(here + start, FLOAT), lanes)
                 for v, weight in enumerate(weights):
-                    sums[r, v].value = fma(x, weight, sums[r, v].value)
+                    sums[r, v].value = _multiply_add(code, x, weight, sums[r, v].value, paired)
         places = {(r, v): out.address + firsts[r] + 4 * lanes * v for r, v in sums}
         with code.when(out.add):
             for (r, v), total in sums.items():
@@ -176,10 +202,10 @@ def _define_tile(code: Code, rows: int, vectors: int, *, ragged: bool = False) -
     return name
 
 
-def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
+def _define_walk(code: Code, routine: str, tiles: list[str], wide_tiles: list[str]) -> None:
     """One thread's product: panel by panel, each in blocks of terms, and each of those in tiles of rows."""
     width, lanes = panel_width(code.target), code.target.lanes
-    with code.function("walk", _FIELDS + 1, private=True) as (flip, *fields):
+    with code.function(routine, _FIELDS + 1, private=True) as (flip, *fields):
         product = _Product.of(fields)
         rows, columns, terms, _, right, _ = product
         table = code.table(POINTER, [code.module.globals[name].bitcast(POINTER) for name in tiles])
@@ -224,7 +250,7 @@ def _define_walk(code: Code, tiles: list[str], wide_tiles: list[str]) -> None:
             done.value += span.value
 
 
-def _define_multiply(code: Code) -> None:
+def _define_multiply(code: Code, routine: str, walk: str) -> None:
     width = panel_width(code.target)
 
     def alone(product: _Product, flip: Int) -> None:
@@ -234,17 +260,17 @@ def _define_multiply(code: Code) -> None:
                 stretch = product.panels(code, first, first + _STRETCH // width)
                 with code.loop(0, product.rows, _ROWS) as row:
                     stop = code.minimum(row + _ROWS, product.rows)
-                    code.call("walk", 0, *stretch.some_rows(row, stop).flat())
+                    code.call(walk, 0, *stretch.some_rows(row, stop).flat())
             with plain:
-                code.call("walk", flip, *product.flat())
+                code.call(walk, flip, *product.flat())
 
-    with code.function("multiply", _FIELDS + 2) as (job, flip, *fields):
+    with code.function(routine, _FIELDS + 2) as (job, flip, *fields):
         product = _Product.of(fields)
         rows, columns, terms = product[:3]
         # Fewer than three rows take as long as three, because reading the matrix bounds them.
         parts = code.select(rows < 3, 3, rows) * columns * terms // plan.WORTH_A_HELPER
         with code.when(parts < 2):
-            code.call("walk", flip, *fields)
+            code.call(walk, flip, *fields)
             code.leave()
 
         def some_rows(first: Int, stop: Int) -> None:

@@ -10,7 +10,7 @@ import jax
 from rnnkit.backends.native.codegen import matmul, threads
 from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Code, Int, Integer, Variable
 from rnnkit.backends.native.codegen.expressions import CONSTANTS, Place
-from rnnkit.backends.native.codegen.layout import Layout, Matmul
+from rnnkit.backends.native.codegen.layout import Layout, Product
 from rnnkit.backends.native.codegen.stages import Stage
 from rnnkit.backends.native.plan import WORTH_A_HELPER, Plan
 
@@ -82,7 +82,9 @@ class Kernel(abc.ABC):
             return plan.packs_kernel if name == "kernel" else plan.packs_matrices
 
         def stored(name: str, member: Int) -> matmul.Right:
-            return matmul.in_place(code, sources[name][member], 4 * self.shape(name)[1], self.backward)
+            terms, columns = self.terms_and_columns(name)
+            row = 4 * (terms if self.backward else columns)
+            return matmul.in_place(code, sources[name][member], row, self.backward)
 
         with code.when(number < plan.packs):
             member, part = number // plan.parts, number % plan.parts
@@ -111,7 +113,17 @@ class Kernel(abc.ABC):
 
     def terms_and_columns(self, name: str) -> tuple[Integer, ...]:
         """The shape of a matrix as this pass multiplies by it."""
-        return self.shape(name)[:: -1 if self.backward else 1]
+        terms, columns = self.shape(name)[:: -1 if self.backward else 1]
+        return (terms + 1) // 2 if self.layout.signature.paired else terms, columns
+
+    def multiply(
+        self, name: str, rows: Int, left: matmul.Left, out: matmul.Result, flip: Integer = 0
+    ) -> None:
+        """Multiplies by a matrix, or in the backward pass by its transpose."""
+        (terms, columns), paired = self.terms_and_columns(name), self.layout.signature.paired
+        matmul.multiply(
+            self.code, self.job, (rows, columns, terms), left, self.matrices[name], out, flip, paired
+        )
 
     def of_member(self, buffers: Any) -> Any:
         return jax.tree.map(lambda buffer: buffer[self.member], buffers)
@@ -194,9 +206,9 @@ class Kernel(abc.ABC):
         plan = self.plan
         return row.number * ((plan.steps + plan.interval - 1) // plan.interval) + step // plan.interval
 
-    def gather_input(self, row: Row, entry: Int) -> None:
-        x = self.operands.xs + self.sequence_index(row) * self.plan.in_features * 4
-        self.code.copy(self.scratch.inputs + entry * self.plan.in_pitch, x, 4 * self.plan.in_features)
+    def gather_input(self, row: Row, entry: Int, size: Integer) -> None:
+        x = self.operands.xs + self.sequence_index(row) * size
+        self.code.copy(self.scratch.inputs + entry * self.plan.in_pitch, x, size)
 
     def write_stage(
         self, stage: Stage, row: Row, areas: dict[Hashable, Int], residuals: Any, outputs: Any
@@ -241,10 +253,9 @@ class Kernel(abc.ABC):
 
         with code.when(count):
             for work in self.layout.work:
-                if isinstance(work, Matmul):
-                    (terms, columns), right = self.terms_and_columns(work.name), self.matrices[work.name]
+                if isinstance(work, Product):
                     left, out = matmul.Left(*rows_at(work.source)), matmul.Result(*rows_at(work.result))
-                    matmul.multiply(code, self.job, (count, columns, terms), left, right, out, step & 1)
+                    self.multiply(work.name, count, left, out, flip=step & 1)
                 elif work.cost:
                     threads.share(code, self.job, count, count * work.cost // WORTH_A_HELPER, run_stage)
 
