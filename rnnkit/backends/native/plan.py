@@ -77,12 +77,7 @@ def make(
     members, steps, rows, in_features, _, _ = sizes
     workers, groups, block_rows = _split(sizes, cores, backward)
     parts = math.ceil(workers / members)
-    # A packed copy is new memory, whose page faults take many uses to repay. Without one, the forward pass
-    # reads a matrix in place, and the backward pass transposes it at each use.
-    packs_kernel = packs_matrices = steps * math.ceil(rows / TILE_ROWS) >= 8
-    if backward:
-        windows = groups * math.ceil(rows / groups / block_rows) * math.ceil(steps / interval)
-        packs_kernel, packs_matrices = windows > 8, steps > max(1, sizes.recurrent // 2**18)
+    packs_kernel, packs_matrices = _packing(sizes, interval * block_rows if backward else None)
     packs = members * parts * (packs_kernel or packs_matrices)
     runs = packs + members * groups
     return Plan(
@@ -105,6 +100,23 @@ def make(
         time_stride=rows if time_major else 1,
         reverse=int(reverse),
     )
+
+
+def _packing(sizes: Sizes, backward_entries: int | None) -> tuple[bool, bool]:
+    """Whether the input kernel, and whether the step's matrices, are used often enough to repay a copy.
+
+    A large copy costs more for each element, because its pages are new. With a few rows, reading the matrix
+    bounds a product, and a copy gains little.
+    """
+    steps, rows, millions = sizes.steps, sizes.rows, sizes.recurrent / 2**20
+    if backward_entries is None:
+        uses, needed = (
+            steps * math.ceil(rows / TILE_ROWS),
+            5 * millions if rows > TILE_ROWS else 8 * millions**2,
+        )
+        return steps * rows > 3 * _FORWARD_ENTRIES, uses >= max(8, needed)
+    gains = rows > TILE_ROWS or sizes.recurrent <= _IN_CACHE
+    return steps * rows > 8 * backward_entries, gains and steps > max(1, 4 * millions)
 
 
 def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:

@@ -22,8 +22,13 @@ CASES = {
     ),
     "helpers with matmuls": (
         {"features": 191},
-        (2, 40, 300),
+        (7, 12, 300),
         lambda plan: plan.groups == 1 and plan.workers > 2 and plan.packs_matrices,
+    ),
+    "helpers with a few rows": (
+        {"features": 191},
+        (2, 6, 300),
+        lambda plan: plan.groups == 1 and plan.workers > 2 and not plan.packs,
     ),
     "helpers with stages": (
         {"features": 191, "layer_norm": True},

@@ -252,6 +252,12 @@ class Code:
     def shuffle(self, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return self.emit.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))([*lanes]))
 
+    def fold(self, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+        """Combines the two halves of a vector until one number is left."""
+        while (half := vector.type.count // 2) > 0:
+            vector = combine(*(self.shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
+        return self.emit.extract_element(vector, INT32(0))
+
     def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
         single = self.emit.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, INT32(0))
         return self.emit.shuffle_vector(single, single, ir.VectorType(INT32, lanes)(None))

@@ -30,6 +30,7 @@ _DEPTH = 256
 _ROWS = plan.TILE_ROWS
 # Rows and panels, for few rows: one panel would keep too few sums in flight. Later ones are preferred.
 _WIDE_TILES = (2, 2), (1, 2), (1, 4)
+_DOT_TILE = 3, 4  # Rows and columns.
 _STRETCH = 512  # The columns of a weight gradient that are written at a time.
 
 
@@ -158,7 +159,8 @@ def define(code: Code) -> None:
         ]
         wide_tiles = [_define_tile(code, rows, panels * vectors, paired) for rows, panels in _WIDE_TILES]
         _define_walk(code, _named("walk", paired), tiles, wide_tiles)
-        _define_multiply(code, _named("multiply", paired), _named("walk", paired))
+        _define_dots(code, paired)
+        _define_multiply(code, paired)
 
 
 def _multiply_add(code: Code, x: ir.Value, weight: ir.Value, total: ir.Value, paired: bool) -> ir.Value:
@@ -250,8 +252,47 @@ def _define_walk(code: Code, routine: str, tiles: list[str], wide_tiles: list[st
             done.value += span.value
 
 
-def _define_multiply(code: Code, routine: str, walk: str) -> None:
-    width = panel_width(code.target)
+def _define_dots(code: Code, paired: bool) -> None:
+    """One thread's product of a few rows with a transposed matrix in place, as dot products along the terms.
+
+    Transposing would take longer than multiplying. The sums have another order, so only gradients use this.
+    """
+    vector, (tile_rows, tile_columns) = ir.VectorType(FLOAT, code.target.lanes), _DOT_TILE
+
+    def tile(rows: int, row: Int, column: Int) -> None:
+        # Past the last column, that one is computed again.
+        columns = [code.minimum(column + index, product.columns - 1) for index in range(tile_columns)]
+        lefts = [left.address + (row + r) * left.row for r in range(rows)]
+        rights = [right.address + at * (right.panel // panel_width(code.target)) for at in columns]
+        sums = {(r, c): Variable(code, vector(None)) for r in range(rows) for c in range(tile_columns)}
+
+        def add(term: Int, mask: ir.Value | None) -> None:
+            xs, weights = (
+                [code.load(at + 4 * term, vector, mask) for at in side] for side in (lefts, rights)
+            )
+            for (r, c), total in sums.items():
+                total.value = _multiply_add(code, xs[r], weights[c], total.value, paired)
+
+        code.each_vector(product.terms, vector.count, add)
+        for (r, c), total in sums.items():
+            code.store(
+                out.address + (row + r) * out.row + 4 * columns[c], code.fold(total.value, code.emit.fadd)
+            )
+
+    with code.function(_named("dots", paired), _FIELDS + 1, private=True) as (flip, *fields):
+        product = _Product.of(fields)
+        (left, right, out), last = product[3:], (product.columns - 1) // tile_columns * tile_columns
+        with (
+            code.loop(0, product.columns, tile_columns) as done,
+            code.loop(0, product.rows, tile_rows) as row,
+        ):
+            for rows in range(1, tile_rows + 1):
+                with code.when(code.minimum(product.rows - row, tile_rows) == rows):
+                    tile(rows, row, code.select(flip, last - done, done))
+
+
+def _define_multiply(code: Code, paired: bool) -> None:
+    width, walk = panel_width(code.target), _named("walk", paired)
 
     def alone(product: _Product, flip: Int) -> None:
         # A weight gradient is written in stretches of a row, for which a few panels are held in the cache.
@@ -262,15 +303,19 @@ def _define_multiply(code: Code, routine: str, walk: str) -> None:
                     stop = code.minimum(row + _ROWS, product.rows)
                     code.call(walk, 0, *stretch.some_rows(row, stop).flat())
             with plain:
-                code.call(walk, flip, *product.flat())
+                code.call(routine, flip, *product.flat())
 
-    with code.function(routine, _FIELDS + 2) as (job, flip, *fields):
+    with code.function(_named("multiply", paired), _FIELDS + 2) as (job, flip, *fields):
         product = _Product.of(fields)
         rows, columns, terms = product[:3]
+        # This is decided before the work is shared, so that the threads cannot change a sum. A matrix of one
+        # column only looks transposed.
+        few_transposed = (product.right.term == 4) & (rows <= _ROWS) & (columns > 1)
+        routine = code.select(few_transposed, code.address_of(_named("dots", paired)), code.address_of(walk))
         # Fewer than three rows take as long as three, because reading the matrix bounds them.
         parts = code.select(rows < 3, 3, rows) * columns * terms // plan.WORTH_A_HELPER
         with code.when(parts < 2):
-            code.call(walk, flip, *fields)
+            code.call(routine, flip, *fields)
             code.leave()
 
         def some_rows(first: Int, stop: Int) -> None:

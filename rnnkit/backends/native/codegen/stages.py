@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, INT32, Code, Int, Variable
+from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Code, Int, Variable
 from rnnkit.backends.native.codegen.elementwise import RULES, Vector
 from rnnkit.backends.native.codegen.expressions import Expression, Pieces, Place
 
@@ -146,11 +146,10 @@ class _LoopWriter:
 
         code.each_vector(loop.length, self._lanes, body)
         for rule, total, (_, place) in zip(rules, totals, loop.reductions, strict=True):
-            value = total.value
-            while (half := value.type.count // 2) > 0:
-                halves = (Vector(code, code.shuffle(value, value, range(at, at + half))) for at in (0, half))
-                value = RULES[rule](*halves).value
-            code.store(self._address(place), code.emit.extract_element(value, INT32(0)))
+            code.store(self._address(place), code.fold(total.value, functools.partial(self._combine, rule)))
+
+    def _combine(self, rule: str, *values: ir.Value) -> ir.Value:
+        return RULES[rule](*(Vector(self._code, value) for value in values)).value
 
     def _uniform_parts(self, roots: list[Expression]) -> list[Expression]:
         """What can be computed before the loop."""
