@@ -97,7 +97,9 @@ def test_a_bad_traced_flag_spoils_only_its_row_of_a_sharded_batch(how):
             results = jax.jit(run)(*jax.device_put(arguments, jax.P("data")))
     else:
         results = on_mesh(run)(*arguments)
-    assert np.isnan(np.array(results)).all(axis=(2, 3)).tolist() == [[True, True, False, True]] * 2
+    # The last row's -1 is a bad `start`, but as an id it stands for 2**32 - 1.
+    spoiled = np.isnan(np.array(results)).all(axis=(2, 3)).tolist()
+    assert spoiled == [[True, True, False, False], [True, True, False, True]]
 
 
 @pytest.mark.parametrize("form", ["one for all", "without the stream", "with the stream"])

@@ -180,7 +180,9 @@ def _pairs(array: Array, axis: int) -> Array:
 def _scratch(step: layout.Layout, schedule: plan.Plan, backward: bool) -> Scratch:
     def area(rows: int, pitch: int) -> jax.ShapeDtypeStruct:
         """Rounded up, so that no two workers share a cache line."""
-        return _array(schedule.workers, math.ceil(rows * pitch / 128) * 32)
+        return _array(
+            min(schedule.workers, schedule.runs - schedule.packs), math.ceil(rows * pitch / 128) * 32
+        )
 
     rows, entries, pitch = schedule.block_rows, schedule.block_rows * schedule.window, step.memory.pitch
     return Scratch(

@@ -68,7 +68,14 @@ class Plan(NamedTuple, Generic[N]):
 
 
 def interval(sizes: Sizes, cores: int) -> int:
-    return min(sizes.steps, max(_SHORTEST_INTERVAL, _BACKWARD_ENTRIES // _split(sizes, cores, True)[2]))
+    """The backward pass's window. To save memory it covers a quarter of the steps, where that is cheap.
+
+    Each window reads and writes all weight gradients, so large matrices need long ones.
+    """
+    _, groups, block_rows = _split(sizes, cores, backward=True)
+    fewest = max(_BACKWARD_ENTRIES // 4, sizes.recurrent // 2**13)
+    entries = min(_BACKWARD_ENTRIES, max(fewest, sizes.steps * sizes.rows // groups // 4))
+    return min(sizes.steps, max(_SHORTEST_INTERVAL, entries // block_rows))
 
 
 def make(

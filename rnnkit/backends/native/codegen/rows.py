@@ -16,7 +16,7 @@ from rnnkit.backends.native.plan import WORTH_A_HELPER, Plan
 
 
 class Scratch(NamedTuple):
-    """Working memory from XLA, one of each for every worker."""
+    """Working memory from XLA, one of each for every worker, or for every group if those are fewer."""
 
     state: Any
     step: Any
@@ -99,7 +99,8 @@ class Kernel(abc.ABC):
             code.leave()
         self.member, self.group = (number - plan.packs) // plan.groups, (number - plan.packs) % plan.groups
         self.operands, self.masks = self.of_member((operands, masks))
-        self.scratch = jax.tree.map(lambda buffer: buffer[worker], scratch)
+        owner = code.select(plan.runs - plan.packs < plan.workers, number - plan.packs, worker)
+        self.scratch = jax.tree.map(lambda buffer: buffer[owner], scratch)
         self.matrices = {}
         for name, copy in packed.items():
             terms, _ = self.terms_and_columns(name)
