@@ -117,10 +117,8 @@ def _packing(sizes: Sizes, backward_entries: int | None) -> tuple[bool, bool]:
     """
     steps, rows, millions = sizes.steps, sizes.rows, sizes.recurrent / 2**20
     if backward_entries is None:
-        uses, needed = (
-            steps * math.ceil(rows / TILE_ROWS),
-            5 * millions if rows > TILE_ROWS else 8 * millions**2,
-        )
+        uses = steps * math.ceil(rows / TILE_ROWS)
+        needed = 5 * millions if rows > TILE_ROWS else 8 * millions**2
         return steps * rows > 3 * _FORWARD_ENTRIES, uses >= max(8, needed)
     gains = rows > TILE_ROWS or sizes.recurrent <= _IN_CACHE
     return steps * rows > 8 * backward_entries, gains and steps > max(1, 4 * millions)
