@@ -67,19 +67,14 @@ def _transpose(d_outputs: Sequence[Any], *args: Any, transpose: Flat, num_known:
     return [None] * num_known + [d if ad.is_undefined_primal(arg) else None for arg, d in wanted]
 
 
-def jvp_of(evaluate: Callable[..., list[Array]]) -> Callable[..., Any]:
-    """The derivative rule of a primitive that does what `evaluate(*args, **params)` does."""
+def _jvp(args: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def rule(args: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-        moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    def of_moving(*values: Array) -> list[Array]:
+        replaced = dict(zip(moving, values, strict=True))
+        return _evaluate(*(replaced.get(index, arg) for index, arg in enumerate(args)), **params)
 
-        def of_moving(*values: Array) -> list[Array]:
-            replaced = dict(zip(moving, values, strict=True))
-            return evaluate(*(replaced.get(index, arg) for index, arg in enumerate(args)), **params)
-
-        return jax.jvp(of_moving, [args[index] for index in moving], [tangents[index] for index in moving])
-
-    return rule
+    return jax.jvp(of_moving, [args[index] for index in moving], [tangents[index] for index in moving])
 
 
 def _batch(
@@ -112,5 +107,5 @@ _linear_p.def_impl(_evaluate)
 _linear_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_transposes[_linear_p] = _transpose
-ad.primitive_jvps[_linear_p] = jvp_of(_evaluate)
+ad.primitive_jvps[_linear_p] = _jvp
 batching.fancy_primitive_batchers[_linear_p] = _batch

@@ -35,7 +35,15 @@ def signature(
     """`weights` has the shape of each arranged weight."""
     # The loops around the step do these, or they only steer the choice of path. Calls that differ in nothing
     # else share their code.
-    around = "reverse", "use_bias", "draws_masks", "named_path", "resets", "truncate_every"
+    around = (
+        "reverse",
+        "use_bias",
+        "draws_masks",
+        "named_path",
+        "later_in_features",
+        "resets",
+        "truncate_every",
+    )
     defaults = {name: getattr(Recurrence, name) for name in around}
     product = dataclasses.replace(recurrence.matmul, precision=None)
     step_only = dataclasses.replace(recurrence, matmul=product, time_axis=0, **defaults)
