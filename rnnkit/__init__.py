@@ -6,7 +6,7 @@ from types import ModuleType
 from rnnkit import rng
 from rnnkit.backends import explain
 from rnnkit.carry import Carry
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Ops, Weight
+from rnnkit.cells import Activation, Cell, ElmanCell, GRUCell, LSTMCell, Ops, Weight
 from rnnkit.core.compiler import compiler_options
 from rnnkit.layers import GRU, LSTM, RNN, Elman
 
@@ -16,6 +16,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Activation",
     "Carry",
     "Cell",
     "Elman",

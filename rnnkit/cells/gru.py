@@ -4,13 +4,14 @@ import dataclasses
 
 import jax.numpy as jnp
 
+from rnnkit.cells.activations import GatedCell
 from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
 from rnnkit.cells.normalizing import NormalizingCell
 from rnnkit.core import validation
 
 
 @dataclasses.dataclass(frozen=True)
-class GRUCell(NormalizingCell):
+class GRUCell(GatedCell, NormalizingCell):
     """A GRU cell, with gates in the order r, z, n. With `U = recurrent_kernel`::
 
         x_r, x_z, x_n = x @ kernel + bias
@@ -24,6 +25,9 @@ class GRUCell(NormalizingCell):
         features: The width of `h`.
         reset_after: True is PyTorch's and cuDNN's form. False is the original paper's and ONNX's default.
         layer_norm: Normalises each of the two products: r and z together, and n alone.
+        activation: Takes the place of tanh. It is a function, or a name such as `"relu"`.
+        gate_activation: Takes the place of each sigmoid.
+        clip: Limits the input of each activation to `[-clip, clip]`, as in ONNX.
     """
 
     reset_after: bool = dataclasses.field(default=True, kw_only=True)
@@ -57,11 +61,11 @@ class GRUCell(NormalizingCell):
         x_r, x_z, x_n = inputs
         recurrent = ops.dot("recurrent_kernel", h, 3 if self.reset_after else 2)
         h_r, h_z = self.normalize(recurrent[:2], vectors, "recurrent_scale", ops)
-        r = ops.sigmoid(x_r + h_r)
-        z = ops.sigmoid(x_z + h_z)
+        r = self.gate(x_r + h_r, ops)
+        z = self.gate(x_z + h_z, ops)
         product = recurrent[2:] if self.reset_after else ops.dot("candidate_kernel", r * h, 1)
         (h_n,) = self.normalize(product, vectors, "recurrent_scale", ops, first=2)
         if self.reset_after:
             h_n = r * (h_n + vectors.get("candidate_bias", 0))
-        n = ops.tanh(x_n + h_n)
+        n = self.activate(x_n + h_n, ops)
         return {"h": (1 - z) * n + z * h}

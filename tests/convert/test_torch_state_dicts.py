@@ -202,6 +202,11 @@ def test_parameters_share_no_memory_with_their_source():
         (to_torch, rnnkit.GRU(4, reset_after=False), "reset_after=False"),
         (to_torch, rnnkit.GRU(4, reverse=True), "reverse=True"),
         (to_torch, rnnkit.LSTM(4, peepholes=True), "peepholes=True"),
+        (to_torch, rnnkit.LSTM(4, activation="relu"), "activation='relu'"),
+        (to_torch, rnnkit.Elman(4, activation="elu"), "activation='elu'"),
+        (to_torch, rnnkit.GRU(4, gate_activation="hard_sigmoid"), "gate_activation='hard_sigmoid'"),
+        (to_torch, rnnkit.LSTM(4, output_activation="relu"), "output_activation='relu'"),
+        (to_torch, rnnkit.Elman(4, clip=3), "clip=3"),
         (to_torch, rnnkit.LSTM(4, projection_features=4), "projection_features below features=4"),
         (to_onnx, rnnkit.LSTM(4, projection_features=2), "projection_features=2"),
         *(
@@ -224,7 +229,7 @@ def test_every_option_is_exported_refused_or_without_effect_on_a_deterministic_c
     """A new option has to be sorted into one of these before the exporters can be trusted with it."""
     exported = {"num_layers", "bidirectional", "use_bias", "dtype", "param_dtype", "activation"}
     refused_somewhere = {"reverse", "zoneout_rate", "layer_norm", "reset_after", "peepholes"}
-    refused_somewhere |= {"projection_features"}
+    refused_somewhere |= {"projection_features", "gate_activation", "output_activation", "clip"}
     not_in_the_maths = {
         "kernel_init",
         "recurrent_kernel_init",

@@ -75,7 +75,7 @@ def test_apply_refuses(keywords, error, fragments):
         (lambda: rnnkit.LSTM(4, kernel_init="zeros"), TypeError, "kernel_init"),
         (lambda: rnnkit.LSTM(4, implementation="fast"), ValueError, "implementation.*'xla'"),
         (lambda: rnnkit.LSTM(4, reset_after=False), TypeError, "reset_after"),
-        (lambda: rnnkit.Elman(4, activation="gelu"), ValueError, "activation"),
+        (lambda: rnnkit.Elman(4, activation="rleu"), ValueError, "activation"),
         (lambda: rnnkit.LSTM(4, param_dtype=None), ValueError, "param_dtype.*None"),
         (lambda: rnnkit.LSTM(4, precision=["high"] * 2), TypeError, "precision"),
         (lambda: RNN.initialize_carry(-1), ValueError, "batch_shape"),

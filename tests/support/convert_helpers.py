@@ -31,6 +31,14 @@ def _run(rnn, params, state, xs, lengths):
     return parts(carry), ys
 
 
+def serve(model):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
 def real_steps(ys):
     """Outputs with 0 in the padding, where other frameworks leave other things."""
     return np.where(REAL[..., None], np.asarray(ys), 0)

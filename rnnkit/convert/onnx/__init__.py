@@ -1,7 +1,7 @@
 """Everything that knows the ONNX format, starting here with the conventions of its recurrent operators.
 
-`reader` and `writer` hold the public functions. The other modules serve `reader`, which imports them only
-when it is called, because they load the `onnx` package.
+`reader` and `writer` hold the public functions. Both use `activations`. The other modules serve `reader`,
+which imports them only when it is called, because they load the `onnx` package.
 """
 
 from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell

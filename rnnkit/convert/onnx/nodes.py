@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import numpy as np
 import onnx
 
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.cells import Cell
 from rnnkit.convert import gates
-from rnnkit.convert.onnx import INPUTS, ORDERS, PEEPHOLES
+from rnnkit.convert.onnx import INPUTS, OPERATORS, ORDERS, PEEPHOLES, activations
 from rnnkit.convert.onnx.graph import Graph, NotConstantError, attributes, describe, name_of, read_inputs
 from rnnkit.convert.reading import Direction, floats, unsupported
 from rnnkit.core import validation
 
-_GATE_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
-_UNDERSTOOD = {"hidden_size", "direction", "layout", "activations", "linear_before_reset"}
-_WITHOUT_EFFECT = {"activation_alpha", "activation_beta", "output_sequence"}
-"""Sigmoid, Tanh and Relu take no constants, and the last only says whether `Y` is wanted."""
+_UNDERSTOOD = {"hidden_size", "direction", "layout", "linear_before_reset", "clip", "output_sequence"}
+_UNDERSTOOD |= {"activations", "activation_alpha", "activation_beta"}
 _REARRANGING = "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"
 _DIRECTIONS = "forward", "reverse", "bidirectional"
 _STATES = "initial_h", "initial_c"
@@ -41,21 +40,21 @@ class Node:
     def read(self, ignore_initial_state: bool) -> list[Direction]:
         """Returns the node's one or two directions."""
         for name, value in self._attributes.items():
-            if name not in _UNDERSTOOD | _WITHOUT_EFFECT and (name, value) != ("input_forget", 0):
+            if name not in _UNDERSTOOD and (name, value) != ("input_forget", 0):
                 raise unsupported(str(self), name, value, "no such option")
         direction = self._attributes.get("direction", "forward")
         validation.check_choice(f"the direction of {self}", direction, _DIRECTIONS)
         count = self._directions
         features = self._attributes.get("hidden_size") or self._weight("R", count, None, None).shape[-1]
-        cell = self._cell(features)
-        width = cell.gates * features
+        cells = self._cells(features)
+        width = cells[0].gates * features
         kernels = self._weight("W", count, width, None)
         recurrent_kernels = self._weight("R", count, width, features)
         biases = self._weight("B", count, 2 * width) if "B" in self._inputs else None
         peepholes = self._weight("P", count, 3 * features) if "P" in self._inputs else None
         self._check_initial_state(features, ignore_initial_state)
         directions = []
-        for index in range(count):
+        for index, cell in enumerate(cells):
             pair = () if biases is None else np.split(biases[index], 2)
             products = gates.Products(kernels[index].T, recurrent_kernels[index].T, *pair)
             weights = gates.merge(cell, products, ORDERS)
@@ -124,22 +123,20 @@ class Node:
         except NotConstantError as error:
             raise ValueError(f"{role} of {self} is not stored in the model: it depends on {error}.") from None
 
-    def _cell(self, features: int) -> Cell:
-        operator, given = self.proto.op_type, self._attributes.get("activations", [])
-        names = [name.lower() for name in given]
-        if operator == "RNN":
-            # The operator's default has two entries, even for one direction.
-            used: list[Any] = (names or ["tanh", "tanh"])[: self._directions]
-            if used not in (["tanh"] * self._directions, ["relu"] * self._directions):
-                supported = "only Tanh or Relu, the same for each direction"
-                raise unsupported(str(self), "activations", given, supported)
-            return ElmanCell(features, activation=used[0])
-        if names and names != _GATE_ACTIVATIONS[operator] * self._directions:
-            defaults = ", ".join(name.title() for name in _GATE_ACTIVATIONS[operator])
-            raise unsupported(str(self), "activations", given, f"only {defaults} for each direction")
+    def _cells(self, features: int) -> list[Cell]:
+        """Returns the cell of each direction."""
+        operator = self.proto.op_type
+        shared: dict[str, Any] = {}
         if operator == "GRU":
-            return GRUCell(features, reset_after=bool(self._attributes.get("linear_before_reset")))
-        return LSTMCell(features, peepholes="P" in self._inputs)
+            shared["reset_after"] = bool(self._attributes.get("linear_before_reset"))
+        if operator == "LSTM":
+            shared["peepholes"] = "P" in self._inputs
+        clip = activations.shortest(self._attributes.get("clip", math.inf))
+        if not clip > 0:
+            raise unsupported(str(self), "clip", clip, "only positive limits")
+        shared["clip"] = clip if clip < math.inf else None
+        own = activations.read(str(self), operator, self._attributes, self._directions)
+        return [OPERATORS[operator](features, **shared, **options) for options in own]
 
     def _check_initial_state(self, features: int, ignore_values: bool) -> None:
         for role, name in self._inputs.items():

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from rnnkit.cells import ElmanCell, GRUCell
+from rnnkit.cells import GRUCell
 from rnnkit.convert import gates, writing
-from rnnkit.convert.onnx import INPUTS, OPERATORS, ORDERS, PEEPHOLES
+from rnnkit.convert.onnx import INPUTS, OPERATORS, ORDERS, PEEPHOLES, activations
 from rnnkit.core import validation
 from rnnkit.core.precision import common_dtype, enabled
 from rnnkit.layers.rnn import RNN
@@ -97,12 +97,13 @@ def _weights(rnn: RNN, directions: list[gates.Arrays]) -> gates.Arrays:
 def _recurrent_node(graph: "_Builder", rnn: RNN, name: str, feed: dict[str, str]) -> str:
     cell = rnn.cell
     direction = "bidirectional" if rnn.bidirectional else "reverse" if rnn.reverse else "forward"
-    attributes: dict[str, int | str | list[str]] = {"hidden_size": int(cell.features), "direction": direction}
+    attributes: dict[str, Any] = {"hidden_size": int(cell.features), "direction": direction}
     if isinstance(cell, GRUCell):
         attributes["linear_before_reset"] = int(cell.reset_after)
-    if isinstance(cell, ElmanCell):
-        attributes["activations"] = [cell.activation.title()] * (2 if rnn.bidirectional else 1)
+    if clip := getattr(cell, "clip", None):
+        attributes["clip"] = float(clip)
     operator = next(operator for operator, cls in OPERATORS.items() if cls is type(cell))
+    attributes |= activations.write(operator, cell, 2 if rnn.bidirectional else 1)
     count = max(map(INPUTS.index, feed)) + 1
     inputs = [feed.get(role, "") for role in INPUTS[:count]]
     outputs = [f"{name}.{part}" for part in ("Y", *cell.state_features())]

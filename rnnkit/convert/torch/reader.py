@@ -160,8 +160,9 @@ def _infer_cell(arrays: Mapping[str, object], keys: Mapping[str, str], activatio
             "activation='tanh', which is PyTorch's default, or activation='relu'."
         )
     else:
+        validation.check_choice("activation", activation, ("tanh", "relu"))
         return ElmanCell(columns, activation=activation)
-    if activation is not None:
+    if activation not in (None, "tanh"):
         raise ValueError(f"activation={activation!r} is for an nn.RNN, but {key} belongs to a {cell}")
     return cell
 

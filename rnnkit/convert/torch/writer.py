@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rnnkit.cells import ElmanCell
 from rnnkit.convert import gates, writing
 from rnnkit.convert.torch import PROJECTION_STEM, STEMS, dotted, suffix
 from rnnkit.core import validation
@@ -29,6 +30,9 @@ def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = Fal
     layers = writing.weights_by_layer(rnn, params, "PyTorch")
     writing.refuse("PyTorch", rnn, reverse=False)
     writing.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)
+    writing.refuse("PyTorch", rnn.cell, gate_activation="sigmoid", output_activation=None, clip=None)
+    if not (isinstance(rnn.cell, ElmanCell) and rnn.cell.activation == "relu"):
+        writing.refuse("PyTorch", rnn.cell, activation="tanh")
     if (projection := getattr(rnn.cell, "projection_features", None) or 0) >= rnn.cell.features:
         raise ValueError(
             f"PyTorch needs projection_features below features={rnn.cell.features}, but it is {projection}"

@@ -1,19 +1,17 @@
-"""To and from ONNX, against onnxruntime, and ONNX's reference for the layout that onnxruntime lacks."""
+"""From ONNX, against onnxruntime, and ONNX's reference for the layout that onnxruntime lacks."""
 
-import functools
 import tracemalloc
 
-import jax
 import numpy as np
 import pytest
 
 import rnnkit
 from rnnkit.convert import from_onnx, to_onnx
-from tests.support.convert_helpers import BATCH, IN, LENGTHS, STEPS, WIDTH, XS, dtypes, random_layer, run
-from tests.support.helpers import LAYERS, assert_close, assert_equal, normal, random_params, random_parts
+from tests.support.convert_helpers import BATCH, IN, LENGTHS, STEPS, WIDTH, XS, run, serve
+from tests.support.helpers import assert_close, assert_equal, normal, random_params
 
 onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxruntime")
 helper = onnx.helper
 make_node = helper.make_node
 pytestmark = pytest.mark.slow
@@ -28,12 +26,6 @@ KINDS = {
     "relu": ("RNN", {"relu": True}),
 }
 DIRECTIONS = ["forward", "reverse", "bidirectional"]
-
-
-def serve(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def constant(name, value):
@@ -89,15 +81,46 @@ def random_state(operator, direction):
     return {name: normal(seed, *shape) for seed, name in enumerate("hc" if operator == "LSTM" else "h")}
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_nodes_match_onnxruntime(kind, direction):
-    operator, options = KINDS[kind]
+def assert_node_matches(operator, direction, **options):
     state = random_state(operator, direction)
     feeds = {"X": XS.swapaxes(0, 1), "lengths": LENGTHS, **state}
     model = make_model(recurrent(operator, "a", extra=list(feeds)[1:], direction=direction, **options), feeds)
     ys, *finals = serve(model).run(None, feeds)
     assert_close(run(*from_onnx(model), state), (dict(zip(state, finals, strict=True)), batch_major(ys)))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_nodes_match_onnxruntime(kind, direction):
+    assert_node_matches(KINDS[kind][0], direction, **KINDS[kind][1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "alphas", "betas"),
+    [
+        ("lstm", "HardSigmoid Tanh Tanh", [], []),
+        ("lstm", "Sigmoid LeakyRelu Elu", [], []),
+        ("lstm", "HardSigmoid Softsign ScaledTanh", [0.3, 1.5], [0.4, 0.7]),
+        ("peepholes", "Sigmoid Elu Affine", [0.6, 0.5], [0.1]),
+        ("gru", "HardSigmoid Relu", [0.25], [0.6]),
+        ("gru", "Sigmoid ThresholdedRelu", [0.3], []),
+        ("gru_before", "Softsign Softplus", [], []),
+        ("tanh", "LeakyRelu", [0.2], []),
+        ("tanh", "ScaledTanh", [1.7], [0.6]),
+        ("tanh", "Sigmoid", [], []),
+    ],
+    ids=str,
+)
+def test_activations_match_onnxruntime(kind, names, alphas, betas):
+    operator, options = KINDS[kind]
+    given = {"activations": names.split(), "activation_alpha": alphas, "activation_beta": betas}
+    assert_node_matches(operator, "bidirectional", **options, **{k: 2 * v for k, v in given.items() if v})
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", ["peepholes", "gru", "gru_before", "relu"])
+def test_clipping_matches_onnxruntime(kind, bias):
+    assert_node_matches(KINDS[kind][0], "forward", clip=0.4, bias=bias, **KINDS[kind][1])
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -129,16 +152,19 @@ def test_the_two_grus_place_the_recurrent_candidate_bias_differently(linear_befo
 @pytest.mark.parametrize(
     ("operator", "attributes", "message"),
     [
-        ("LSTM", {"clip": 3.0}, "clip=3.0"),
+        ("LSTM", {"clip": -1.0}, "clip=-1.0"),
         ("LSTM", {"input_forget": 1}, "input_forget=1"),
-        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "HardSigmoid"),
+        ("LSTM", {"activations": ["Swish", "Tanh", "Tanh"]}, "Swish"),
+        ("LSTM", {"activations": ["Sigmoid", "Tanh"]}, "3 for each direction"),
+        ("GRU", {"activations": ["Sigmoid", "ThresholdedRelu"]}, "ThresholdedRelu has no activation_alpha"),
+        ("GRU", {"activations": ["Sigmoid", "Affine"], "activation_alpha": [2.0]}, "no activation_beta"),
         (
             "GRU",
             {"direction": "bidirectional", "activations": ["Sigmoid", "Tanh", "Sigmoid", "Relu"]},
-            "Relu",
+            "same cell.*'tanh'.*backward.*'relu'",
         ),
-        ("RNN", {"activations": ["LeakyRelu"]}, "LeakyRelu"),
-        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "'Relu', 'Tanh'.*the same"),
+        ("RNN", {"activations": ["LeakyRelu"]}, "LeakyRelu has no activation_alpha"),
+        ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}, "same cell.*'relu'.*'tanh'"),
         ("RNN", {"direction": "bidirectional", "activations": ["Relu"]}, "for each direction"),
         ("GRU", {"direction": "sideways"}, "sideways"),
         ("GRU", {"hidden_size": 4}, r"W of GRU node 'a' must have shape \(1, 12, 3\).*\(1, 15, 3\)"),
@@ -513,57 +539,3 @@ def test_things_that_hold_no_node_are_refused():
         from_onnx(b"")
     with pytest.raises(TypeError, match="ModelProto"):
         from_onnx({})
-
-
-CELLS = [*LAYERS.values(), functools.partial(rnnkit.LSTM, peepholes=True)]
-
-
-@pytest.mark.parametrize("seed", range(3 * len(CELLS)))
-def test_onnxruntime_serves_an_export_and_it_reads_back(seed):
-    rnn, in_features = random_layer(seed, CELLS, [{}, {"reverse": True}, {"bidirectional": True}])
-    params = random_params(rnn, in_features, seed)
-    model = to_onnx(rnn, params, initial_state=True)
-    onnx.checker.check_model(model, full_check=True)
-    lengths, state = np.int32([3, 0, 7, 1]), random_parts(rnn, 4)
-    xs = np.where(np.arange(7)[:, None] < lengths[:, None, None], normal(seed, 4, 7, in_features), np.nan)
-    feeds = {"xs": xs, "seq_lengths": lengths} | {f"initial_{name}": part for name, part in state.items()}
-    ys, *finals = serve(model).run(["ys", *state], feeds)
-    assert_close((dict(zip(state, finals, strict=True)), ys), run(rnn, params, state, xs, lengths))
-    back = from_onnx(model)
-    assert back[0] == rnn
-    assert_equal(back[1], params)
-
-
-@pytest.mark.parametrize("initial_state", [False, True])
-@pytest.mark.parametrize("seq_lengths", [False, True])
-def test_one_session_serves_every_batch_size_and_length(seq_lengths, initial_state):
-    rnn = rnnkit.LSTM(WIDTH, num_layers=2, bidirectional=True, dropout_rate=0.5)
-    params = random_params(rnn, IN)
-    session = serve(to_onnx(rnn, params, seq_lengths=seq_lengths, initial_state=initial_state))
-    assert [output.name for output in session.get_outputs()] == ["ys", "h", "c"]
-    for steps, lengths in [(9, [9]), (2, [0, 2, 1]), (2, [0, 0, 0]), (0, [0, 0])]:
-        feeds = {"xs": (xs := normal(steps, len(lengths), steps, IN))}
-        lengths = np.int32(lengths) if seq_lengths else np.full(len(xs), steps, np.int32)
-        state = random_parts(rnn, len(xs)) if initial_state else {}
-        feeds |= {f"initial_{name}": part for name, part in state.items()}
-        ys, h, c = session.run(None, feeds | ({"seq_lengths": lengths} if seq_lengths else {}))
-        assert_close(({"h": h, "c": c}, ys), run(rnn, params, state, xs, lengths))
-
-
-@pytest.mark.parametrize(
-    ("options", "served", "tolerance"),
-    [
-        ({"param_dtype": "float16"}, "float16", 2e-3),
-        ({"param_dtype": "bfloat16"}, "float32", 1e-5),
-        ({"dtype": "bfloat16"}, "float32", 1e-5),
-    ],
-)
-def test_half_precision_is_served(options, served, tolerance):
-    rnn = rnnkit.GRU(WIDTH, **options)
-    params, xs = random_params(rnn, IN), XS.astype(served)
-    model = to_onnx(rnn, params)
-    (ys,) = serve(model).run(["ys"], {"xs": xs, "seq_lengths": LENGTHS})
-    wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
-    assert_close(ys, run(rnnkit.GRU(WIDTH), wide, xs=xs.astype(np.float32))[1], tolerance)
-    assert dtypes(from_onnx(model)[1]) == {served}
-    assert_equal(from_onnx(model)[1], params)
