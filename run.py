@@ -3,6 +3,7 @@
     python run.py example   [arguments of examples/char_lm.py]
     python run.py chorales  [arguments of examples/chorales.py]
     python run.py tagger    [arguments of examples/tagger.py]
+    python run.py ppo       [arguments of examples/ppo.py]
     python run.py test      [arguments of pytest]
     python run.py benchmark [arguments of the benchmark]
     python run.py lint
@@ -20,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 
-EXAMPLES = {"example": "char_lm.py", "chorales": "chorales.py", "tagger": "tagger.py"}
+EXAMPLES = {"example": "char_lm.py", "chorales": "chorales.py", "tagger": "tagger.py", "ppo": "ppo.py"}
 
 TASKS = {  # The extras, then the arguments of each Python command.
     **{task: ("examples", [[str(ROOT / "examples" / script)]]) for task, script in EXAMPLES.items()},

@@ -14,7 +14,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 import numpy as np
 
-from benchmarks import comparison, options, randomness, report
+from benchmarks import comparison, options, randomness, reinforcement, report
 from benchmarks.workloads import Shape
 
 PEER_SHAPES = (
@@ -26,6 +26,7 @@ TABLES = {
     "options": (options.table, FEW_SHAPES),
     "checkpointing": (options.checkpointing_table, "10000,1,32,64 100000,1,32,64 10000,16,64,64"),
     "randomness": (randomness.table, FEW_SHAPES),
+    "reinforcement": (reinforcement.table, reinforcement.EXAMPLE_SHAPE),
 }
 
 

@@ -12,7 +12,7 @@ from tests.support.example_runs import EXAMPLES, run_example
 from buckets import make_batches
 
 
-@pytest.mark.parametrize("name", ["char_lm", "chorales", "tagger"])
+@pytest.mark.parametrize("name", ["char_lm", "chorales", "ppo", "tagger"])
 def test_each_script_has_help_and_a_seed(name, monkeypatch, capsys):
     if name == "tagger":
         pytest.importorskip("flax.nnx", exc_type=ImportError)
