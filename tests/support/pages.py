@@ -9,7 +9,7 @@ import warnings
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-PEERS = {"keras", "onnx", "onnxruntime", "safetensors", "torch"}
+PEERS = {"equinox", "keras", "onnx", "onnxruntime", "safetensors", "torch"}
 PAGES = [
     path
     for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md", "notebooks/*.ipynb")
