@@ -1,6 +1,7 @@
 """Measures rnnkit, alone and against other libraries. Run `python -m benchmarks --help`.
 
-`comparison`, `options` and `randomness` are the suites of that command, and each makes a table. `hardware`,
-which runs `paths`, and `reproducibility` are commands of their own. They all build on `workloads`, which
-defines what is timed, `other_libraries`, which does the same work in each peer, and `timing`.
+`comparison` and `options` hold the suites of that command, one table's in each. `cases` draws their shapes,
+and `report` makes the tables. `hardware`, which runs `paths`, and `reproducibility` are commands of their
+own. They build on `workloads`, which defines what is timed, `other_libraries` and `onnx_runtimes`, which do
+the same work in each peer, and `timing`.
 """

@@ -1,43 +1,44 @@
-"""Times rnnkit and its peers in turns, on the device that JAX finds, and prints a Markdown table."""
+"""Times rnnkit and its peers in turns, on the device that JAX finds, and prints Markdown tables.
+
+Each case is printed on standard error as it ends. A run that is interrupted prints the tables so far.
+"""
 
 import argparse
 import functools
 import importlib.metadata
+import importlib.util
+import itertools
 import os
+import signal
 import sys
-from collections.abc import Iterator
+import time
+import traceback
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
-import numpy as np
 
-from benchmarks import comparison, options, randomness, reinforcement, report
-from benchmarks.workloads import Shape
+import rnnkit
+from benchmarks import comparison, options, reinforcement, report
+from benchmarks.cases import BUDGET, Case, Suite
+from benchmarks.peak import CORES
+from benchmarks.workloads import Shape, with_rnnkit
 
-PEER_SHAPES = (
-    "10000,1,16,16 1000,1,32,64 200,1,256,256 256,4,32,32 100,4,128,512 128,8,128,128 256,16,32,32 "
-    "35,20,650,650 128,32,128,128 128,32,256,256 10,32,256,1024 64,64,512,512 50,128,64,64"
-)
-FEW_SHAPES = "1000,1,32,64 256,16,32,32 128,32,128,128 35,20,650,650"
-TABLES = {
-    "options": (options.table, FEW_SHAPES),
-    "checkpointing": (options.checkpointing_table, "10000,1,32,64 100000,1,32,64 10000,16,64,64"),
-    "randomness": (randomness.table, FEW_SHAPES),
-    "reinforcement": (reinforcement.table, reinforcement.EXAMPLE_SHAPE),
+TABLES = {"peers": comparison.SUITES, "options": options.SUITES, "reinforcement": reinforcement.SUITES}
+LAYOUTS: dict[str, Any] = {
+    "options": functools.partial(report.summary, costs=True),
+    "reinforcement": report.grid,
 }
-
-
-def race_peers(shapes: list[Shape], rounds: int, chart: Path | None) -> Iterator[list[str]]:
-    measurements = []
-    for measurement in comparison.measure(shapes, rounds):
-        print(measurement, file=sys.stderr)
-        measurements.append(measurement)
-    yield from report.table(measurements)
-    if chart:
-        report.chart(measurements, chart)
+PACKAGES = {
+    "Flax": "flax",
+    "Keras": "keras",
+    "PyTorch": "torch",
+    "onnxruntime": "onnxruntime",
+    "OpenVINO": "openvino",
+}
 
 
 def parse_shape(text: str) -> Shape:
@@ -47,42 +48,89 @@ def parse_shape(text: str) -> Shape:
     return Shape(*map(int, sizes))
 
 
-def draw_shapes(count: int, seed: int) -> list[Shape]:
-    """Sizes are log-uniform: T from 20 to 300, B from 1 to 64, inputs from 16 to 512, H from 32 to 650."""
-    logs = np.random.default_rng(seed).uniform(
-        np.log([20, 1, 16, 32]), np.log([300, 64, 512, 650]), (count, 4)
-    )
-    return [Shape(*sizes) for sizes in np.exp(logs).round().astype(int).tolist()]
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benchmark", description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=["peers", *TABLES], default="peers")
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="T,B,IN,H")
-    parser.add_argument("--random", type=int, default=0, metavar="N", help="race N randomly drawn shapes")
-    parser.add_argument("--seed", type=int, default=0, help="for --random")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the peers suite into this image")
+    listing = "; ".join(f"{table} ({', '.join(suites)})" for table, suites in TABLES.items())
+    parser.add_argument("names", nargs="*", default=["peers"], help=f"tables, or suites of them: {listing}")
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument("--random", type=int, metavar="N", help="draw N shapes for each suite")
+    shapes.add_argument("--shapes", nargs="+", type=parse_shape, metavar="T,B,IN,H", help="run these instead")
+    parser.add_argument("--seed", type=int, default=0, help="of the draw")
+    parser.add_argument("--budget", type=float, default=BUDGET, help="T is cut to fit this much work")
+    layers = {layer for suites in TABLES.values() for suite in suites.values() for layer in suite.layers}
+    parser.add_argument("--layers", nargs="+", choices=sorted(layers), default=layers, help="only these")
+    parser.add_argument("--peers", nargs="+", choices=PACKAGES, help="by default, all that are installed")
+    parser.add_argument("--rounds", type=int, default=5, help="slow cases get fewer")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the peers table into this image")
     arguments = parser.parse_args()
-    if arguments.rounds < 1 or arguments.random < 0:
-        parser.error("--rounds must be at least 1, and --random at least 0")
-    if arguments.chart and (arguments.suite != "peers" or not arguments.chart.parent.is_dir()):
-        parser.error("--chart needs the peers suite, and a file in a folder that exists")
-    table, usual = TABLES.get(
-        arguments.suite, (functools.partial(race_peers, chart=arguments.chart), PEER_SHAPES)
-    )
-    shapes = [*(arguments.shapes or []), *draw_shapes(arguments.random, arguments.seed)]
+    if unknown := set(arguments.names).difference(TABLES, *TABLES.values()):
+        parser.error(f"there is no table or suite {min(unknown)!r}; choose from {listing}")
+    counts = arguments.rounds, arguments.budget, 1 if arguments.random is None else arguments.random
+    if not all(count >= 1 for count in counts) or arguments.seed < 0:
+        parser.error("--rounds, --budget and --random must be at least 1, and --seed at least 0")
+    if arguments.chart and not (
+        {"peers", *TABLES["peers"]} & set(arguments.names) and arguments.chart.parent.is_dir()
+    ):
+        parser.error("--chart needs a suite of the peers table, and a file in a folder that exists")
+    usable = [peer for peer, package in PACKAGES.items() if importlib.util.find_spec(package)]
+    if jax.default_backend() != "cpu":
+        usable = [peer for peer in usable if peer in ("Flax", "Keras", "PyTorch")]
+    arguments.peers = arguments.peers or usable
+    if missing := set(arguments.peers).difference(usable):
+        parser.error(f"{min(missing)} is not installed (see the peers extra), or cannot run on this device")
+    return arguments
 
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    versions = ", ".join(
-        f"{name} {installed.get(name, 'absent')}" for name in ("jax", "flax", "keras", "torch", "onnxruntime")
-    )
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}\n")
-    for index, row in enumerate(table(shapes or [*map(parse_shape, usual.split())], arguments.rounds)):
-        print(f"| {' | '.join(row)} |", flush=True)
-        if index == 0:
-            print("|---" * len(row) + "|")
+
+def cases_of(suite: Suite, arguments: argparse.Namespace) -> list[Case]:
+    """The layers take turns on drawn shapes. Every layer runs each named shape."""
+    layers = [layer for layer in suite.layers if layer in arguments.layers]
+    if named := arguments.shapes or suite.shapes:
+        pairs = [(layer, suite.fixed(shape)) for shape in named for layer in dict.fromkeys(layers)]
+    else:
+        shapes = suite.draw(arguments.random or suite.count, arguments.seed, arguments.budget)
+        pairs = list(zip(itertools.cycle(layers), shapes))
+    return [Case(*pair, arguments.rounds, frozenset(arguments.peers)) for pair in pairs]
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    packages = ["jax", *(PACKAGES[peer] for peer in arguments.peers)]
+    versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in packages)
+    print(f"{jax.devices()[0].device_kind}, {CORES} cores; {versions}", flush=True)
+    first = with_rnnkit(rnnkit.Elman(2), Shape(2, 1, 2, 2), True).compile_seconds()
+    print(f"The first compilation in the process, which no row counts, took {first:.2f} s.", flush=True)
+
+    results: dict[tuple[str, str], list[report.Measurement]] = {}
+    queue = []
+    for table, suites in TABLES.items():
+        for name, suite in suites.items():
+            if {table, name} & set(arguments.names):
+                cases, results[table, name] = cases_of(suite, arguments), []
+                queue += [(index / len(cases), table, name, case) for index, case in enumerate(cases)]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    start, status = time.perf_counter(), 0
+    # The suites advance together, so that a run which is cut short has cases for every row.
+    for _, table, name, case in sorted(queue, key=lambda entry: entry[0]):
+        try:
+            print(f"[{time.perf_counter() - start:.0f} s] {name}: {case}", file=sys.stderr)
+            for measurement in TABLES[table][name].measure(case):
+                print(f"    {measurement}", file=sys.stderr)
+                results[table, name].append(measurement)
+        except KeyboardInterrupt:
+            print(f"Interrupted at {name}: {case}. The tables are incomplete.")
+            status = 130
+            break
+        except Exception:  # One case's failure must not lose the others' results.
+            traceback.print_exc()
+            print(f"Failed at {name}: {case}. The tables lack some of its results.")
+            status = 1
+    for table, suites in TABLES.items():
+        if measurements := [m for name in suites for m in results.get((table, name), [])]:
+            print(f"\n{report.markdown(LAYOUTS.get(table, report.summary)(measurements))}", flush=True)
+            if table == "peers" and arguments.chart:
+                report.chart(measurements, arguments.chart)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,161 +1,130 @@
-"""The "peers" suite compares rnnkit with other libraries, and its own interfaces with each other."""
+"""The suites of the "peers" table. Each figure is a peer's cost over ours, so above 1 is a win."""
 
 import functools
+import importlib.util
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax import Array, lax
 
-import rnnkit.linen
-from benchmarks import timing
-from benchmarks.other_libraries import (
-    FLAX_CELLS,
-    FLAX_UNROLLS,
-    with_flax,
-    with_keras,
-    with_onnxruntime,
-    with_torch,
-)
+from benchmarks import onnx_runtimes, peak, timing
+from benchmarks.cases import Case, Suite
+from benchmarks.other_libraries import FLAX_CELLS, with_flax, with_keras, with_torch
 from benchmarks.report import Measurement
-from benchmarks.workloads import (
-    KEY,
-    LAYERS,
-    Compiled,
-    Form,
-    Shape,
-    compile_work,
-    random_weights,
-    with_rnnkit,
-)
-
-Variants = dict[str, Callable[[], object] | None]
+from benchmarks.timing import Run
+from benchmarks.workloads import KEY, PASSES, Compiled, compile_work, random_weights, with_rnnkit, with_step
 
 
-def measure(shapes: list[Shape], rounds: int) -> Iterator[Measurement]:
-    """Times each cell at each shape with one layer and no padding, and in one further way.
-
-    The further ways alternate. One compares rnnkit's interfaces. The other compares a padded, bidirectional
-    layer with the peers', or two stacked layers where the batch is too small to pad.
-    """
-    rate = _matmul_rate()
-    for index, shape in enumerate(shapes):
-        for number, cell in enumerate(LAYERS):
-            yield from _against_peers(cell, shape, Form(), rounds, rate)
-            if (index + number) % 2:
-                yield from _interfaces(cell, shape, rounds)
-                yield from _one_step(cell, shape, rounds)
-            else:
-                ragged = Form(bidirectional=True, lengths=shape.lengths())
-                yield from _against_peers(
-                    cell, shape, ragged if shape.batch > 4 else Form(layers=2), rounds, rate
-                )
-
-
-def _against_peers(cell: str, shape: Shape, form: Form, rounds: int, rate: float) -> Iterator[Measurement]:
-    rnn = LAYERS[cell](shape.width, num_layers=form.layers, bidirectional=form.bidirectional)
-    case = f"{form.name} {cell} {shape}"
-    for work, train in (("Training", True), ("Forward", False)):
-        ours = with_rnnkit(rnn, shape, train, seq_lengths=form.lengths)
-        flax = {f"Flax {n}": with_flax(cell, shape, train, n, form=form) for n in FLAX_UNROLLS}
-        others: Variants = {
-            "Keras": with_keras(cell, shape, train, form),
-            "PyTorch": with_torch(cell, shape, train, form=form),
-            "onnxruntime": None if train else with_onnxruntime(cell, shape, form),
-        }
-        times = _time({"ours": ours, **flax, **others}, rounds)
+def against(case: Case, work: str, ours: Run, peers: Mapping[str, Run | list[Run]]) -> Iterator[Measurement]:
+    if peers:
+        times = timing.race({"ours": ours, **peers}, case.rounds)
         seconds = statistics.median(times["ours"])
-        ratios = {name: timing.ratio(samples, times["ours"]) for name, samples in times.items()}
-        yield Measurement(work, "Flax", case, min(ratios[name] for name in flax), seconds)
-        # The peers have their own kernels for some cases, so those are reported apart.
-        kinds = {
-            "PyTorch": ", LSTM without padding"
-            if cell == "LSTM" and form.lengths is None
-            else ", GRU or ragged",
-            "onnxruntime": ", without padding" if form.lengths is None else ", ragged",
-        }
-        for peer in (name for name in others if name in ratios):
-            yield Measurement(work + kinds.get(peer, ""), peer, case, ratios[peer], seconds)
-        if form.name == "dense":
-            flops = (
-                2 * shape.steps * shape.batch * (shape.inputs + shape.width) * shape.width * rnn.cell.gates
-            )
-            share = flops * (3 if train else 1) / seconds / rate
-            yield Measurement(f"{work}, share of the matmul rate", "A large matmul", case, share, seconds)
-        if train:
-            least = min(variant.temporary_bytes for variant in flax.values())
-            yield Measurement("Temporary memory of training", "Flax", case, least / ours.temporary_bytes)
-            compiling = flax["Flax 1"].compile_seconds / ours.compile_seconds
-            yield Measurement("Compiling training", "Flax", case, compiling, ours.compile_seconds)
-            longer = shape._replace(steps=shape.steps + 1)
-            again = with_rnnkit(rnn, longer, train, seq_lengths=form.lengths).compile_seconds
-            theirs = with_flax(cell, longer, train, 1, form=form).compile_seconds
-            yield Measurement("Compiling training for a new length", "Flax", case, theirs / again, again)
+        for peer in peers:
+            yield Measurement(work, peer, str(case), timing.ratio(times[peer], times["ours"]), seconds)
 
 
-def _interfaces(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
-    rnn, module = LAYERS[cell](shape.width), getattr(rnnkit.linen, cell)(shape.width)
-    params, xs, case = rnn.init(KEY, shape.inputs), jnp.asarray(shape.data()), f"dense {cell} {shape}"
-    training: Variants = {
-        "plain": compile_work(lambda params, xs: rnn.apply(params, xs)[1], params, shape, True),
-        "Training through Linen": compile_work(module.apply, {"params": params}, shape, True),
-        "Training through NNX": _with_nnx(rnn, params, shape),
-        "Training in bfloat16": with_rnnkit(LAYERS[cell](shape.width, dtype="bfloat16"), shape, True),
-    }
-    forward: Variants = {
-        "plain": Compiled(rnn.apply, params, xs),
-        "Forward in bfloat16": Compiled(LAYERS[cell](shape.width, dtype="bfloat16").apply, params, xs),
-        "Forward without `jit`": lambda: jax.block_until_ready(rnn.apply(params, xs)),
-    }
-    for variants in (training, forward):
-        times = _time(variants, 2 * rounds)  # These ratios are near 1, so they need more rounds.
-        plain = times.pop("plain")
-        for work, samples in times.items():
-            ratio = timing.ratio(plain, samples)
-            yield Measurement(work, "Functional, float32, jitted", case, ratio, statistics.median(samples))
+def sequences(case: Case) -> Iterator[Measurement]:
+    """Training and the forward pass against every peer, and memory and compile time against Flax."""
+    cell, shape, form = case.cell, case.shape, case.form
+    for work, train in PASSES.items():
+        if train and "Flax" in case.peers:
+            ours, flax = yield from _compiling(case, "Compiling training")
+            if case.layer == cell:  # A few cases are enough for this row.
+                longer = case._replace(shape=shape._replace(steps=shape.steps + 1))
+                yield from _compiling(longer, "Compiling training for a new length")
+        else:
+            ours, flax = with_rnnkit(case.rnn(), shape, train, seq_lengths=form.lengths), None
+        peers: dict[str, Any] = {}
+        if "Flax" in case.peers:
+            way = functools.partial(with_flax, cell, shape, train, form=form)
+            peers["Flax"] = [flax or way(1), way(1, time_major=True), way(4, time_major=True)]
+        if "Keras" in case.peers:
+            peers["Keras"] = with_keras(cell, shape, train, form)
+        if "PyTorch" in case.peers and (ways := with_torch(cell, shape, train, form=form)):
+            peers["PyTorch"] = ways
+        runtimes = {"onnxruntime": onnx_runtimes.with_onnxruntime, "OpenVINO": onnx_runtimes.with_openvino}
+        if not train and case.peers & runtimes.keys():
+            model = onnx_runtimes.of_sequences(case.rnn(), ours.args[0], shape.data(), form.lengths, ours())
+            peers |= {name: set_up(model) for name, set_up in runtimes.items() if name in case.peers}
+        # These peers have kernels of their own for some cases, so those are reported apart.
+        padding = ", without padding" if form.lengths is None else ", ragged"
+        fused = ", LSTM without padding" if cell == "LSTM" and form.lengths is None else ", GRU or ragged"
+        kinds = {"PyTorch": fused, "OpenVINO": padding}
+        for result in against(case, work, ours, peers):
+            yield result._replace(work=work + kinds.get(result.baseline, ""))
+        if train and "Flax" in peers:
+            ratio = min(way.temporary_bytes for way in peers["Flax"]) / ours.temporary_bytes
+            yield Measurement("Temporary memory of training", "Flax", str(case), ratio)
 
 
-def _with_nnx(rnn: rnnkit.RNN, params: Any, shape: Shape) -> Compiled | None:
-    try:
-        layer = rnnkit.nnx.RNN.from_functional(rnn, params)
-    except ImportError:  # Some pairs of Flax and JAX have no NNX.
-        return None
-    return compile_work(lambda layer, xs: layer(xs), layer, shape, True)
+def _compiling(case: Case, work: str) -> Generator[Measurement, None, tuple[Compiled, Compiled]]:
+    """Compiles our training and then Flax's, and returns both."""
+    ours = with_rnnkit(case.rnn(), case.shape, True, seq_lengths=case.form.lengths)
+    seconds = ours.compile_seconds()
+    flax = with_flax(case.cell, case.shape, True, 1, form=case.form)
+    yield Measurement(work, "Flax", str(case), flax.compile_seconds() / seconds, seconds)
+    return ours, flax
 
 
-def _one_step(cell: str, shape: Shape, rounds: int) -> Iterator[Measurement]:
-    rnn, x = LAYERS[cell](shape.width), shape.data()[:1, 0]
-    variants: Variants = {}
-    # OptimizedLSTMCell joins its kernels at every call, so for one step the plain cell may be faster.
-    for make_cell in [FLAX_CELLS[cell], *[nn.LSTMCell] * (cell == "LSTM")]:
-        theirs = make_cell(shape.width)
-        carry = theirs.initialize_carry(KEY, x.shape)
-        weights = random_weights(functools.partial(theirs.init, KEY, carry, x))
-        variants[make_cell.__name__] = Compiled(theirs.apply, weights, carry, x)
-    ours = Compiled(rnn.step, random_weights(lambda: rnn.init(KEY, shape.inputs)), rnn.initialize_carry(1), x)
-    times, case = (
-        _time(variants | {"ours": ours}, 2 * rounds),
-        f"{cell} 1, 1, {shape.inputs}, {shape.width}",
-    )
-    ratio = min(timing.ratio(times[name], times["ours"]) for name in variants)
-    yield Measurement(
-        "One jitted `step` at B=1", "Flax's cell", case, ratio, statistics.median(times["ours"])
-    )
+def one_step(case: Case) -> Iterator[Measurement]:
+    ours = with_step(case.rnn(), case.shape)
+    params, carry, x = ours.args
+    peers: dict[str, list[Run]] = {}
+    if "Flax" in case.peers:
+        peers["Flax"] = [Compiled(*cell, x) for cell in _flax_cells(case)]
+    if "onnxruntime" in case.peers:
+        model = onnx_runtimes.of_step(case.rnn(), params, carry, x, ours()[1])
+        peers["onnxruntime"] = onnx_runtimes.with_onnxruntime(model)
+        peers["onnxruntime, with bound buffers"] = onnx_runtimes.with_onnxruntime(model, bound=True)
+    yield from against(case, "One jitted `step`, B = 1", ours, peers)
 
 
-def _time(variants: Variants, rounds: int) -> dict[str, list[float]]:
-    return timing.race({name: run for name, run in variants.items() if run}, rounds)
+def scan_of_steps(case: Case) -> Iterator[Measurement]:
+    def scanned(step: Callable[..., Any], params: Any, carry: Any, train: bool) -> Compiled:
+        def outputs(params: Any, xs: Array) -> Array:
+            return lax.scan(functools.partial(step, params), carry, xs)[1]
+
+        return compile_work(outputs, params, case.shape.data(time_major=True), train)
+
+    rnn = case.rnn()
+    params, carry = random_weights(rnn, case.shape.inputs), rnn.initialize_carry(case.shape.batch)
+    for work, train in PASSES.items() if "Flax" in case.peers else ():
+        ours = scanned(rnn.step, params, carry, train)
+        flax: list[Run] = [scanned(*cell, train) for cell in _flax_cells(case)]
+        yield from against(case, f"{work}, a `lax.scan` of `step`", ours, {"Flax": flax})
 
 
-def _matmul_rate(size: int = 1024) -> float:
-    """The best FLOP/s of a float32 matmul on the default device."""
-    run, best = Compiled(jnp.matmul, *np.ones((2, size, size), np.float32)), float("inf")
-    for _ in range(20):
-        start = time.perf_counter()
-        run()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best
+def _flax_cells(case: Case) -> Iterator[tuple[Callable[..., Any], Any, Any]]:
+    """Each cell's step, weights and carry. `OptimizedLSTMCell` joins its kernels, which may not pay."""
+    x = case.shape.data(time_major=True)[0]
+    for make_cell in [FLAX_CELLS[case.cell], *[nn.LSTMCell] * (case.cell == "LSTM")]:
+        cell = make_cell(case.shape.width)
+        carry = cell.initialize_carry(KEY, x.shape)
+        yield cell.apply, random_weights(cell, carry, x), carry
+
+
+def share_of_peak(case: Case) -> Iterator[Measurement]:
+    """Only the matmuls count as work, and training has three for each one of the forward pass."""
+    if jax.default_backend() != "cpu" or not importlib.util.find_spec("llvmlite"):
+        return
+    rnn, (steps, batch, inputs, width) = case.rnn(), case.shape
+    flops = 2 * steps * batch * (inputs + width) * width * rnn.cell.gates
+    runs = {work: with_rnnkit(rnn, case.shape, train) for work, train in PASSES.items()}
+    times, rate = timing.race(runs, case.rounds), peak.flops_per_second()
+    for work, train in PASSES.items():
+        seconds = statistics.median(times[work])
+        share = flops * (3 if train else 1) / seconds / rate
+        where = f"{case}, of {rate / 1e9:.0f} GFLOP/s"
+        yield Measurement(f"{work}, H ≥ 256 and B ≥ 16", "The cores' FMA peak", where, share, seconds)
+
+
+_LAYERS = "LSTM", "GRU", "ragged LSTM", "stacked GRU", "LSTM", "GRU", "stacked LSTM", "ragged GRU"
+SUITES = {
+    "sequences": Suite(sequences, 24, _LAYERS),
+    "step": Suite(one_step, 12, steps=(1, 1), batch=(1, 1), width=(64, 512)),
+    "scan": Suite(scan_of_steps, 8, cost=2),
+    "peak": Suite(share_of_peak, 8, batch=(16, 128), width=(256, 1024), cost=0.5),
+}

@@ -19,7 +19,7 @@ import numpy as np
 import rnnkit
 from benchmarks import timing
 from benchmarks.other_libraries import with_flax, with_torch
-from benchmarks.workloads import LAYERS, Form, Shape, with_rnnkit
+from benchmarks.workloads import Compiled, Form, Shape, with_rnnkit
 from rnnkit.backends import BACKENDS, Refusal, machine, pallas
 
 ROUNDS = 5
@@ -40,7 +40,7 @@ def ours(
     **options: bool,
 ) -> Callable[[], Any]:
     def build() -> Any:
-        rnn = LAYERS[cell](shape.width, dtype=dtype, implementation=implementation)
+        rnn = getattr(rnnkit, cell)(shape.width, dtype=dtype, implementation=implementation)
         # The kernels would be refused only once they had been traced.
         if BACKENDS[implementation].platform not in (None, machine.current().platform):
             return None
@@ -96,18 +96,27 @@ def tunings(cell: str, dtype: str, shape: Shape) -> dict[str, Builders]:
 KINDS = {kind.__name__: kind for kind in (race, kernels, tunings)}
 
 
+def _built(build: Callable[[], Any]) -> Any:
+    """Returns once XLA has compiled the function."""
+    if isinstance(run := build(), Compiled):
+        run.compile_seconds()
+    return run
+
+
 def main(caught: list[warnings.WarningMessage], kind: str, cell: str, dtype: str, *sizes: str) -> None:
     shapes = [Shape(*map(int, text.split(","))) for text in sizes]
     cases = [(shape, *work) for shape in shapes for work in KINDS[kind](cell, dtype, shape).items()]
     # Compiling takes longer than racing, and runs in parallel. All of it ends before any race.
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        built = [{name: pool.submit(build) for name, build in builders.items()} for *_, builders in cases]
+        built = [
+            {name: pool.submit(_built, build) for name, build in builders.items()} for *_, builders in cases
+        ]
     for (shape, work, _), futures in zip(cases, built, strict=True):
         runnable, errors = {}, {}
         for name, future in futures.items():
             try:
                 if run := future.result():
-                    run()
+                    (run[0] if isinstance(run, list) else run)()
                     runnable[name] = run
             except Refusal:
                 pass
@@ -124,7 +133,7 @@ def main(caught: list[warnings.WarningMessage], kind: str, cell: str, dtype: str
                 for name in times
                 if baseline in times
             },
-            "cudnn fusions": fused.text().count("__cudnn$fusion") if fused else None,
+            "cudnn fusions": fused.executable.as_text().count("__cudnn$fusion") if fused else None,
             "absent": [name for name in futures if name not in runnable and name not in errors],
             "warnings": sorted({str(warning.message)[:200] for warning in caught}),
             "errors": errors,

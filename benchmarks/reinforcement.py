@@ -1,7 +1,6 @@
 """Times the recurrent work of PPO against a GRU that is scanned by hand in Flax, as RL code has it."""
 
 import functools
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +12,11 @@ from jax import Array
 
 import rnnkit
 from benchmarks import timing
-from benchmarks.other_libraries import FLAX_UNROLLS
-from benchmarks.workloads import KEY, Compiled, Shape, random_weights
+from benchmarks.cases import Case, Suite
+from benchmarks.report import Measurement
+from benchmarks.workloads import Compiled, Shape, random_weights
 
-EXAMPLE_SHAPE, EPOCHS, MINIBATCHES = "64,32,64,64", 4, 2
+EXAMPLE_SHAPE, EPOCHS, MINIBATCHES = Shape(64, 32, 64, 64), 4, 2
 """The defaults of examples/ppo.py. B is the number of environments."""
 
 Recurrence = Callable[[Any, Array, Array, Array], Array]
@@ -53,26 +53,28 @@ def at_once(params: Any, h: Array, xs: Array, resets: Array) -> Array:
     return gru.apply(params, xs, initial_carry=carry, resets=resets, time_major=True)[1]
 
 
-def table(shapes: list[Shape], rounds: int) -> Iterator[list[str]]:
+def iteration(case: Case) -> Iterator[Measurement]:
     """Each ratio is Flax's time, at its best unrolling, over ours.
 
     An iteration is one rollout, and then one gradient for each minibatch of each epoch.
     """
-    yield ["Seeds", "T, B, in, H", "Our iteration, ms", "Rollout", "Gradient", "Iteration"]
-    for shape in shapes:
-        minibatch = shape._replace(batch=max(1, shape.batch // MINIBATCHES))
-        for seeds in (1, 8):
-            rollout, gradient = _race(shape, seeds, False, rounds), _race(minibatch, seeds, True, rounds)
-            iteration = rollout + EPOCHS * MINIBATCHES * gradient
-            ratios = [timing.ratio(flax, ours) for ours, flax in (rollout, gradient, iteration)]
-            yield [str(seeds), str(shape), *map(timing.show, [1e3 * np.median(iteration[0]), *ratios])]
+    minibatch = case.shape._replace(batch=max(1, case.shape.batch // MINIBATCHES))
+    for name, seeds in (("One seed", 1), ("Eight seeds", 8)):
+        rollout, gradient = (
+            _race(case.shape, seeds, False, case.rounds),
+            _race(minibatch, seeds, True, case.rounds),
+        )
+        rounds = min(rollout.shape[1], gradient.shape[1])  # A slow race has fewer.
+        both = rollout[:, :rounds] + EPOCHS * MINIBATCHES * gradient[:, :rounds]
+        for work, (ours, flax) in {"Rollout": rollout, "Gradient": gradient, "Iteration": both}.items():
+            yield Measurement(name, work, str(case), timing.ratio(flax, ours), float(np.median(ours)))
 
 
 def _race(shape: Shape, seeds: int, train: bool, rounds: int) -> np.ndarray:
     """Our seconds in each round, and under them Flax's."""
     rng, steps = np.random.default_rng(0), (shape.steps, shape.batch)
     h = rng.uniform(-1, 1, (shape.batch, shape.width)).astype(np.float32)
-    xs, resets = shape.data().swapaxes(0, 1), rng.random(steps) < 0.1
+    xs, resets = shape.data(time_major=True), rng.random(steps) < 0.1
 
     def compiled(run: Recurrence, params: Any) -> Compiled:
         work = jax.grad(lambda *args: (run(*args) ** 2).sum(), (0, 2)) if train else run
@@ -83,11 +85,12 @@ def _race(shape: Shape, seeds: int, train: bool, rounds: int) -> np.ndarray:
         )
 
     cell = nn.GRUCell(shape.width)
-    variables = random_weights(lambda: cell.init(KEY, h, xs[0]))
+    variables = random_weights(cell, h, xs[0])
     ours = compiled(at_once if train else by_steps, rnnkit.convert.from_flax(cell, variables)[1])
-    flax = {
-        f"flax {unroll}": compiled(functools.partial(scanned_by_hand, unroll), variables["params"])
-        for unroll in FLAX_UNROLLS
-    }
-    times = timing.race({"ours": ours, **flax}, rounds)
-    return np.array([times["ours"], min((times[name] for name in flax), key=statistics.median)])
+    flax: list[timing.Run] = [
+        compiled(functools.partial(scanned_by_hand, unroll), variables["params"]) for unroll in (1, 4)
+    ]
+    return np.array(list(timing.race({"ours": ours, "Flax": flax}, rounds).values()))
+
+
+SUITES = {"ppo": Suite(iteration, layers=("GRU",), shapes=(EXAMPLE_SHAPE,))}

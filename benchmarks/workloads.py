@@ -1,5 +1,7 @@
 """Defines and compiles the work that is timed: a forward pass, or the gradients of parameters and inputs."""
 
+import concurrent.futures
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +13,8 @@ from jax import Array
 import rnnkit
 
 KEY = jax.random.key(0)
-LAYERS: dict[str, Callable[..., rnnkit.RNN]] = {"LSTM": rnnkit.LSTM, "GRU": rnnkit.GRU}
+PASSES = {"Training": True, "Forward": False}
+_COMPILERS = concurrent.futures.ThreadPoolExecutor()
 
 
 class Shape(NamedTuple):
@@ -23,8 +26,9 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return ", ".join(map(str, self))
 
-    def data(self) -> np.ndarray:
-        return np.random.default_rng(0).standard_normal((self.batch, self.steps, self.inputs), np.float32)
+    def data(self, time_major: bool = False, dtype: Any = np.float32) -> Array:
+        axes = (self.steps, self.batch) if time_major else (self.batch, self.steps)
+        return normal((*axes, self.inputs), np.dtype(dtype))
 
     def lengths(self) -> np.ndarray:
         """The lengths are spread evenly from a fifth of the steps to all of them, and shuffled."""
@@ -43,51 +47,83 @@ class Form(NamedTuple):
     def directions(self) -> int:
         return 2 if self.bidirectional else 1
 
-    @property
-    def name(self) -> str:
-        return "ragged" if self.lengths is not None else "stacked" if self.layers > 1 else "dense"
-
 
 class Compiled:
-    """A JAX function, compiled for its arguments."""
+    """A JAX function, compiled for its arguments. XLA compiles it while the caller sets up the next."""
 
     def __init__(
         self, function: Callable[..., Any], *args: Any, options: dict[str, Any] | None = None
     ) -> None:
-        self._args = jax.device_put(args)
-        start = time.perf_counter()
-        self._compiled = jax.jit(function).lower(*self._args).compile(options)
-        self.compile_seconds = time.perf_counter() - start
+        self.args = jax.device_put(args)
+        self._start = time.perf_counter()
+        self._compiling = _COMPILERS.submit(jax.jit(function).lower(*self.args).compile, options)
 
-    def __call__(self) -> object:
-        return jax.block_until_ready(self._compiled(*self._args))
+    @functools.cached_property
+    def executable(self) -> Any:
+        return self._compiling.result()
 
-    def text(self) -> str:
-        return self._compiled.as_text() or ""
+    def __call__(self) -> Any:
+        # All results become ready together. Walking their tree would add microseconds to a single step.
+        last = result = self.executable(*self.args)
+        while isinstance(last, tuple):
+            last = last[-1]
+        last.block_until_ready()
+        return result
+
+    def compile_seconds(self) -> float:
+        """The time to trace and compile. Ask for it at once, while nothing else is being compiled."""
+        self._compiling.result()
+        return time.perf_counter() - self._start
 
     @property
     def temporary_bytes(self) -> int:
-        analysis: Any = self._compiled.memory_analysis()
-        return analysis.temp_size_in_bytes
+        return self.executable.memory_analysis().temp_size_in_bytes
+
+
+def differentiated(outputs: Callable[..., Any], train: bool) -> Callable[..., Any]:
+    """`outputs(params, xs, ...)`, or for training the gradient of its sum of squares."""
+    return (
+        jax.grad(lambda *args: (outputs(*args).astype(np.float32) ** 2).sum(), (0, 1)) if train else outputs
+    )
 
 
 def compile_work(
-    outputs: Callable[..., Array],
+    outputs: Callable[..., Any],
     params: Any,
-    shape: Shape,
+    xs: Array,
     train: bool,
     *more: Any,
     options: dict[str, Any] | None = None,
 ) -> Compiled:
-    """Compiles `outputs(params, xs, *more)`, or for training the gradient of its sum of squares."""
-    gradient = jax.grad(lambda *args: (outputs(*args).astype(np.float32) ** 2).sum(), (0, 1))
-    return Compiled(gradient if train else outputs, params, shape.data(), *more, options=options)
+    return Compiled(differentiated(outputs, train), params, xs, *more, options=options)
 
 
-def random_weights(init: Callable[[], Any]) -> Any:
-    """Random weights of the right shapes, without the time that orthogonal initialisation takes."""
-    rng = np.random.default_rng(0)
-    return jax.tree.map(lambda a: rng.standard_normal(a.shape, a.dtype) / len(a) ** 0.5, jax.eval_shape(init))
+@functools.lru_cache(4)
+def normal(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    """Contestants share their inputs and weights, so that none is luckier in where they lie in memory."""
+    return jax.device_put(np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype))
+
+
+def random_weights(module: Any, *args: Any) -> Any:
+    """Weights shaped like `module.init(key, *args)`, without the time of orthogonal initialisation."""
+    return random_like(jax.eval_shape(lambda: module.init(KEY, *args)))
+
+
+def random_like(weights: Any) -> Any:
+    leaves, tree = jax.tree.flatten(weights)
+    return jax.tree.unflatten(
+        tree, _random_leaves(*(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves))
+    )
+
+
+@functools.lru_cache(4)
+def _random_leaves(*leaves: jax.ShapeDtypeStruct) -> list[Array]:
+    rng = np.random.default_rng(1)
+    arrays = [
+        rng.standard_normal(leaf.shape, np.float32) / max(np.prod(leaf.shape[:-1]), 16) ** 0.5
+        for leaf in leaves
+    ]
+    return jax.device_put([array.astype(leaf.dtype) for array, leaf in zip(arrays, leaves, strict=True)])
 
 
 def with_rnnkit(
@@ -96,6 +132,10 @@ def with_rnnkit(
     def outputs(params: Any, xs: Array, arrays: dict[str, Any]) -> Array:
         return rnn.apply(params, xs, **arrays)[1]
 
-    return compile_work(
-        outputs, random_weights(lambda: rnn.init(KEY, shape.inputs)), shape, train, arrays, options=options
-    )
+    params, xs = random_weights(rnn, shape.inputs), shape.data(dtype=rnn.param_dtype)
+    return compile_work(outputs, params, xs, train, arrays, options=options)
+
+
+def with_step(rnn: rnnkit.RNN, shape: Shape) -> Compiled:
+    x = normal((shape.batch, shape.inputs), np.dtype(rnn.param_dtype))
+    return Compiled(rnn.step, random_weights(rnn, shape.inputs), rnn.initialize_carry(shape.batch), x)

@@ -11,6 +11,7 @@ from matplotlib.image import imread
 
 import rnnkit.linen
 from benchmarks import reinforcement
+from benchmarks.cases import Case
 from benchmarks.workloads import Shape
 from tests.support.example_runs import error_of, figure, run_example
 from tests.support.helpers import KEY, assert_close, normal
@@ -111,7 +112,7 @@ def test_a_run_that_cannot_finish_says_why(last, cause, tmp_path, monkeypatch):
 
 
 def test_the_benchmark_has_the_sizes_of_the_example(defaults):
-    shape = f"{defaults.steps},{defaults.environments},{defaults.features},{defaults.features}"
+    shape = Shape(defaults.steps, defaults.environments, defaults.features, defaults.features)
     assert shape == reinforcement.EXAMPLE_SHAPE
     assert (defaults.epochs, defaults.minibatches) == (reinforcement.EPOCHS, reinforcement.MINIBATCHES)
 
@@ -123,6 +124,6 @@ def test_the_benchmark_races_the_same_function_for_one_seed_and_for_eight():
     expected = reinforcement.scanned_by_hand(1, variables["params"], h, xs, resets)
     for ours in (reinforcement.by_steps, reinforcement.at_once):
         assert_close(jax.jit(ours)(rnnkit.convert.from_flax(cell, variables)[1], h, xs, resets), expected)
-    _, *rows = reinforcement.table([Shape(5, 4, 3, 4)], rounds=1)
-    assert [row[0] for row in rows] == ["1", "8"]
-    assert all(float(ratio) > 0 for row in rows for ratio in row[3:])
+    results = list(reinforcement.iteration(Case("GRU", Shape(5, 4, 3, 4), rounds=1, peers=frozenset())))
+    assert [result.work for result in results] == ["One seed"] * 3 + ["Eight seeds"] * 3
+    assert all(result.value > 0 for result in results)
