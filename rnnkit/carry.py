@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, Real
 
-from rnnkit.cells import Cell, State
+from rnnkit.cells import Cell, State, forms
+from rnnkit.cells.forms import Form
 from rnnkit.core import sharding, validation
 from rnnkit.core.precision import accumulation_dtype
 
@@ -46,12 +47,14 @@ class Carry:
                 raise ValueError(
                     f"this cell's state has {' and '.join(map(repr, states[0]))}, but no {name!r}"
                 )
-            old, stacked = states[0][name], jnp.asarray(validation.real_array(name, value))
+            old = states[0][name]
+            stacked = jnp.asarray(validation.real_array(name, value, or_complex=jnp.iscomplexobj(old)))
             meaning = "[layers * directions, *batch, features]"
             validation.check_shape(name, stacked.shape, (len(states), *old.shape), meaning)
-            floats = [stacked.dtype] if jnp.issubdtype(stacked.dtype, jnp.floating) else []
+            floats = [stacked.dtype] if jnp.issubdtype(stacked.dtype, jnp.inexact) else []
+            dtype = _part_dtype(accumulation_dtype(old.dtype, *floats), jnp.iscomplexobj(old))
             for index, state in enumerate(states):
-                state[name] = stacked[index].astype(accumulation_dtype(old.dtype, *floats))
+                state[name] = stacked[index].astype(dtype)
         return dataclasses.replace(self, states=tuple(states))
 
     def __iter__(self) -> NoReturn:
@@ -70,11 +73,20 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def fresh_carry(cell: Cell, count: int, batch_shape: validation.Shape, dtype: np.dtype) -> Carry:
+def _part_dtype(real: np.dtype, is_complex: bool) -> np.dtype:
+    return np.promote_types(real, np.complex64) if is_complex else real
+
+
+def fresh_carry(
+    cell: Cell, count: int, batch_shape: validation.Shape, spatial_shape: validation.Shape, dtype: np.dtype
+) -> Carry:
     """A carry of `count` initial states. No two leaves share a buffer, so it can be donated."""
-    widths, values = cell.state_features(), cell.initial_state()
+    parts, values = forms.of_state(cell, spatial_shape), cell.initial_state()
     states = tuple(
-        {name: jnp.full((*batch_shape, width), values.get(name, 0), dtype) for name, width in widths.items()}
+        {
+            name: jnp.full((*batch_shape, *shape), values.get(name, 0), _part_dtype(dtype, is_complex))
+            for name, (shape, is_complex) in parts.items()
+        }
         for _ in range(count)
     )
     return Carry(states, jnp.zeros(batch_shape, np.int32), jnp.zeros(batch_shape, np.int32))
@@ -94,37 +106,42 @@ def placed_like(carry: Carry, like: Array | None) -> Carry:
     for example in examples:
         if sharding.varying_axes(example) or any(sharding.spec_of(example)):
             rows = jnp.zeros_like(example.sum(tuple(range(len(batch_shape), example.ndim))), np.int32)
-            states = jax.tree.map(
-                functools.partial(jnp.add, rows[..., None].astype(carry.h.dtype)), carry.states
-            )
-            carry = Carry(states, carry.position + rows, carry.segment + rows)
+            carry = jax.tree.map(functools.partial(_add_to_rows, rows), carry)
     return carry
 
 
+def _add_to_rows(rows: Array, leaf: Array) -> Array:
+    return leaf + jnp.expand_dims(rows, range(rows.ndim, leaf.ndim)).astype(leaf.dtype)
+
+
 def check_carry(
-    name: str, carry: object, widths: Mapping[str, int], count: int, batch_shape: validation.Shape
+    name: str, carry: object, parts: Mapping[str, Form], count: int, batch_shape: validation.Shape
 ) -> None:
     """Raises unless `carry` is a carry of this layer for this batch."""
     if not isinstance(carry, Carry):
-        expected = " and ".join(f"{part} of shape {(count, *batch_shape, w)}" for part, w in widths.items())
+        expected = " and ".join(
+            f"{part} of shape {(count, *batch_shape, *form.shape)}" for part, form in parts.items()
+        )
         got = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), carry)
         raise TypeError(
             f"{name} must be a Carry with {expected}, got a {type(carry).__name__} of shapes {got}. "
-            f"Build one with initialize_carry({batch_shape}, {', '.join(f'{part}=...' for part in widths)})."
+            f"Build one with initialize_carry({batch_shape}, {', '.join(f'{part}=...' for part in parts)})."
         )
     if len(carry.states) != count:
         raise ValueError(
             f"{name} must have {count} states, one for each layer and direction, but has {len(carry.states)}"
         )
     for state in carry.states:
-        if state.keys() != widths.keys():
-            raise ValueError(f"{name} must hold {sorted(widths)} for this cell, but holds {sorted(state)}")
-        for part, width in widths.items():
-            if state[part].shape != (*batch_shape, width):
+        if state.keys() != parts.keys():
+            raise ValueError(f"{name} must hold {sorted(parts)} for this cell, but holds {sorted(state)}")
+        for part, (shape, is_complex) in parts.items():
+            if not is_complex and jnp.iscomplexobj(state[part]):
+                raise TypeError(f"{name}.{part} must be real for this cell, got dtype {state[part].dtype}")
+            if state[part].shape != (*batch_shape, *shape):
                 raise ValueError(
-                    f"{name}.{part} must have shape {(count, *batch_shape, width)} but has shape "
+                    f"{name}.{part} must have shape {(count, *batch_shape, *shape)} but has shape "
                     f"{(count, *state[part].shape)}: this input and layer need states of "
-                    f"{(*batch_shape, width)}, not {state[part].shape}. Build the carry with this "
+                    f"{(*batch_shape, *shape)}, not {state[part].shape}. Build the carry with this "
                     f"layer's initialize_carry({batch_shape})."
                 )
     for counter in ("position", "segment"):

@@ -21,7 +21,10 @@ Params = dict[str, dict[str, dict[str, Array]]]
 Layout = dict[str, dict[str, dict[str, Weight]]]
 Initializer = Callable[..., Any]
 
-_CONSTANTS: dict[str, Initializer] = {"ones": jax.nn.initializers.ones, "zeros": jax.nn.initializers.zeros}
+_CONSTANTS: dict[str, Initializer] = {
+    "ones": jax.nn.initializers.ones,
+    **dict.fromkeys(("zeros", "elementwise"), jax.nn.initializers.zeros),
+}
 
 
 # The default initialisers. JAX's own are closures, and a layer that holds one cannot be pickled.
@@ -43,9 +46,11 @@ def draw(
 ) -> PyTree[Array]:
     """Initial values for any part of a layout. Each depends on its path, and on no other parameter."""
     if isinstance(layout, Weight):
-        return _draw_weight(layout, key, {**_CONSTANTS, **initializers}[layout.role], enabled(dtype))
+        initializer = layout.init or {**_CONSTANTS, **initializers}[layout.role]
+        return _draw_weight(layout, key, initializer, enabled(dtype))
+    keys = {name: jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))) for name in layout}
     return {
-        name: draw(part, jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))), initializers, dtype)
+        name: draw(part, keys[getattr(part, "key_of", None) or name], initializers, dtype)
         for name, part in layout.items()
     }
 
@@ -53,11 +58,10 @@ def draw(
 def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np.dtype) -> PyTree[Array]:
     def join(*blocks: Array) -> Array:
         for block in blocks:
-            validation.check_shape(
-                f"the result of {weight.role}_init", block.shape, weight.block, "one gate's"
-            )
+            name = "a Weight's init" if weight.init else f"{weight.role}_init"
+            validation.check_shape(f"the result of {name}", block.shape, weight.block, "one gate's")
         shifted = [block + weight.offsets.get(gate, 0) for gate, block in enumerate(blocks)]
-        return jnp.concatenate(shifted, axis=-1).astype(dtype)
+        return (jnp.concatenate(shifted, axis=-1) if weight.block else shifted[0]).astype(dtype)
 
     wide = accumulation_dtype(dtype)
     blocks = [initializer(jax.random.fold_in(key, gate), weight.block, wide) for gate in range(weight.gates)]

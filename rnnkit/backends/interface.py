@@ -1,6 +1,7 @@
 """What a back end is asked to run: one layer in one direction."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -9,10 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from rnnkit.cells import Cell, Gates, Ops, State, Weights, checks
+from rnnkit.backends.operations import CellOps, Executor
+from rnnkit.cells import Cell, Gates, Ops, State, Weights, checks, forms
+from rnnkit.cells.forms import Form
 from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import Matmul
+from rnnkit.core.validation import Shape
 from rnnkit.rng import masks
+
+OUTPUT = "<output>"
+"""The name of the cell's output among the parts of its state."""
 
 
 class Refusal(ValueError):
@@ -27,9 +34,9 @@ class Refusal(ValueError):
 
 
 class Operands(NamedTuple):
-    """The differentiable arguments, all in the accumulator's type."""
+    """The differentiable arguments, all in the accumulator's type. All but the matrices are flat."""
 
-    kernel: Float[Array, "in_features gates"]
+    kernel: Float[Array, "in_features gates"] | None
     bias: Float[Array, " gates"] | None
     matrices: Weights
     vectors: Weights
@@ -37,6 +44,17 @@ class Operands(NamedTuple):
     reset_to: State | None
     xs: Float[Array, "*steps in_features"]
     """`steps` are the batch axes, with time inserted at `Recurrence.time_axis`."""
+    sides: tuple[Float[Array, "*steps _"], ...] = ()
+
+    @property
+    def raw(self) -> tuple[Any, ...]:
+        """The inputs that the cell reads as they are."""
+        return (self.xs, *self.sides) if self.kernel is None else self.sides
+
+    @property
+    def some_state(self) -> Array:
+        """An array with the batch axes and one more."""
+        return next(iter(self.state.values()))
 
 
 class StepMasks(NamedTuple):
@@ -78,6 +96,9 @@ class Recurrence:
     """Whether the layer asks for its back end by name, so that no other may stand in."""
     later_in_features: int | None = None
     """In a stack, the width of the inputs of each layer after the first."""
+    spatial_shape: Shape = ()
+    vector_forms: tuple[tuple[str, Form], ...] = ()
+    """Those of the elementwise weights that have been flattened. `with_weights` sets it."""
     _: dataclasses.KW_ONLY
     resets: bool = False
     recurrent_dropout_rate: float = 0.0
@@ -95,23 +116,50 @@ class Recurrence:
             if field.kw_only and field.name not in supported and getattr(owner, field.name) != field.default
         ]
 
-    def outputs(self, state: dict[str, Any]) -> Any:
-        """What is returned for every step: `h`, or the whole state."""
-        return state if self.return_states else state["h"]
+    @functools.cached_property
+    def forms(self) -> dict[str, Form]:
+        """Those of the state."""
+        return forms.of_state(self.cell, self.spatial_shape)
 
-    def output_parts(self, outputs: Any) -> dict[str, Any]:
-        """`outputs` as parts of the state."""
-        return outputs if self.return_states else {"h": outputs}
+    @property
+    def output_form(self) -> Form:
+        return Form((*self.spatial_shape, self.cell.output_features()))
+
+    def outputs(self, state: dict[str, Any], output: Any) -> Any:
+        """What is returned for every step: the output, or a dict of that and the parts of the state."""
+        return state | {OUTPUT: output} if self.return_states else output
+
+    def output_parts(self, outputs: Any) -> tuple[dict[str, Any], Any]:
+        """The inverse of `outputs`. The state is empty unless it is returned."""
+        if not self.return_states:
+            return {}, outputs
+        return {name: outputs[name] for name in self.forms}, outputs[OUTPUT]
+
+    def with_weights(self, arranged: Weights) -> tuple["Recurrence", tuple[Any, Any, Weights, Weights]]:
+        """Sorts the cell's arranged weights into the first four `Operands`."""
+        others, kernel, bias = dict(arranged), None, None
+        if "kernel" in others and not self.spatial_shape:
+            kernel, bias = others.pop("kernel"), others.pop("bias", None)
+        elementwise = [name for name, weight in self.cell.weights(1).items() if weight.role == "elementwise"]
+        matrices = {name: w for name, w in others.items() if w.ndim > 1 and name not in elementwise}
+        checks.check_matrices(self.cell, kernel, matrices)
+        found = {
+            n: Form(w.shape or (1,), jnp.iscomplexobj(w)) for n, w in others.items() if n not in matrices
+        }
+        vectors = {name: form.flatten(jnp.atleast_1d(others[name])) for name, form in found.items()}
+        changed = tuple((name, form) for name, form in found.items() if form != Form(vectors[name].shape))
+        return dataclasses.replace(self, vector_forms=changed), (kernel, bias, matrices, vectors)
 
     def split_gates(self, joined: Array) -> Gates:
         return tuple(jnp.split(joined, self.cell.gates, axis=-1))
 
-    def prepare(self, products: Gates, vectors: Weights, ops: Ops) -> Gates:
+    def prepare(self, products: Gates, vectors: Weights, executor: Executor) -> Gates:
         """The cell's `prepare`, for `x @ kernel` as one array or as one for each gate."""
         by_gate = len(products) == self.cell.gates
         gates = products if by_gate else self.split_gates(*products)
+        vectors = self._restore_vectors(spread_over_rows(vectors, gates[0]))
         with checks.explaining_unknown_names(self.cell, vectors):
-            prepared = tuple(self.cell.prepare(gates, spread_over_rows(vectors, gates[0]), ops))
+            prepared = tuple(self.cell.prepare(gates, vectors, cast(Ops, CellOps(executor))))
         checks.check_prepared(self.cell, gates, prepared)
         if all(new is old for new, old in zip(prepared, gates, strict=True)):
             return products
@@ -124,56 +172,70 @@ class Recurrence:
         return tuple(x + jnp.broadcast_to(part, x.shape) for x, part in zip(inputs, parts, strict=True))
 
     def advance(
-        self, state: State, inputs: Gates, vectors: Weights, reset_to: State | None, now: StepMasks, ops: Ops
-    ) -> State:
-        """One step: the cut, the reset, the cell's update, zoneout, then the mask."""
+        self,
+        state: State,
+        inputs: Gates,
+        vectors: Weights,
+        reset_to: State | None,
+        now: StepMasks,
+        executor: Executor,
+    ) -> tuple[State, Array]:
+        """One step: the cut, the reset, the cell's update, zoneout, the mask, then the cell's output.
+
+        `inputs` are any gates, and then `Operands.raw`.
+        """
         if now.cuts is not None:
             state = _select_rows(now.cuts, lax.stop_gradient(state), state)
         if now.resets is not None:
             assert reset_to is not None
             state = _select_rows(now.resets, reset_to, state)
-        dropping = None if now.recurrent_keep is None else _DroppingOps(ops, self, now.recurrent_keep)
-        with checks.explaining_unknown_names(self.cell, vectors):
-            updated = self.cell.update(dict(state), inputs, vectors, cast(Ops, dropping or ops))
-        checks.check_update(self.cell, state, updated)
-        if dropping:
-            dropping.check_used()
-        updated = sharding.vary_over(updated, sharding.varying_axes(state))  # A part may be a constant.
-        if now.zoneout_keep is not None:
-            updated = jax.tree.map(jnp.where, now.zoneout_keep, updated, state)
-        elif rate := self.zoneout_rate:
-            updated = jax.tree.map(lambda new, old: (1 - rate) * new + rate * old, updated, state)
-        return updated if now.mask is None else _select_rows(now.mask, updated, state)
+        cell, like = self.cell, next(iter(state.values()))
+        if self.spatial_shape:
+            x = inputs[0].reshape(*like.shape[:-1], *self.spatial_shape, -1)
+            inputs = x, *(self._spread_over_space(side, side.shape[-1:]) for side in inputs[1:])
+        vectors, ops = self._restore_vectors(vectors), CellOps(executor)
+        if now.recurrent_keep is not None:
+            ops = CellOps(executor, functools.partial(self._drop, now.recurrent_keep))
+        with checks.explaining_unknown_names(cell, vectors):
+            before = forms.restore(self.forms, state)
+            after = cell.update(dict(before), inputs, vectors, cast(Ops, ops))
+            checks.check_update(cell, before, after)
+            after = sharding.vary_over(after, sharding.varying_axes(state))  # A part may be a constant.
+            updated = forms.flatten(self.forms, self._zone_out(before, after, now.zoneout_keep))
+            updated = updated if now.mask is None else _select_rows(now.mask, updated, state)
+            output = cell.output(forms.restore(self.forms, updated), inputs, vectors, cast(Ops, ops))
+        if output is not updated.get("h") or self.output_form != self.forms["h"]:
+            checks.check_output(cell, output, (*like.shape[:-1], *self.output_form.shape), like.dtype)
+        if now.recurrent_keep is not None:
+            checks.check_dropped(cell, ops.used)
+        return updated, self.output_form.flatten(output) if self.spatial_shape else output
 
+    def _restore_vectors(self, vectors: Weights) -> Weights:
+        changed = dict(self.vector_forms)
+        restored = {name: changed[name].restore(v) if name in changed else v for name, v in vectors.items()}
+        if not self.spatial_shape:
+            return restored
+        return {n: self._spread_over_space(v, v.shape[vectors[n].ndim - 1 :]) for n, v in restored.items()}
 
-@dataclasses.dataclass(frozen=True)
-class _DroppingOps:
-    """An executor's `Ops`, with recurrent dropout."""
+    def _spread_over_space(self, array: Array, shape: Shape) -> Array:
+        batch = array.shape[: array.ndim - len(shape)]
+        array = jnp.expand_dims(array, range(len(batch), len(batch) + len(self.spatial_shape)))
+        return jnp.broadcast_to(array, (*batch, *self.spatial_shape, *shape))
 
-    ops: Ops
-    recurrence: Recurrence
-    keep: Array
-    used: list[str] = dataclasses.field(default_factory=list)
+    def _drop(self, keep: Array, name: str, rows: Array) -> Array:
+        if name not in self.cell.recurrent_matrices():
+            return rows
+        keep = Form(self.forms["h"].shape).restore(keep)
+        validation.check_shape(f"the rows for {name!r}", rows.shape, keep.shape, "h's, for recurrent dropout")
+        return masks.drop(rows, keep, self.recurrent_dropout_rate)
 
-    def dot(self, name: str, rows: Array, gates: int) -> Gates:
-        self.used.append(name)
-        if name in self.recurrence.cell.recurrent_matrices():
-            validation.check_shape(
-                f"the rows for {name!r}", rows.shape, self.keep.shape, "h's, for recurrent dropout"
-            )
-            rows = masks.drop(rows, self.keep, self.recurrence.recurrent_dropout_rate)
-        return self.ops.dot(name, rows, gates)
-
-    def check_used(self) -> None:
-        cell = self.recurrence.cell
-        if not (wanted := set(cell.recurrent_matrices())) or not wanted.issubset(self.used):
-            raise ValueError(
-                f"recurrent dropout acts on {sorted(wanted)}, but {type(cell).__name__} multiplies by "
-                f"{self.used}. Override recurrent_matrices() with the names that multiply h."
-            )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.ops, name)
+    def _zone_out(self, before: State, after: State, keep: State | None) -> State:
+        if keep is not None:
+            keep = {name: Form(form.shape).restore(keep[name]) for name, form in self.forms.items()}
+            return jax.tree.map(jnp.where, keep, after, before)
+        if rate := self.zoneout_rate:
+            return jax.tree.map(lambda new, old: (1 - rate) * new + rate * old, after, before)
+        return after
 
 
 def spread_over_rows(vectors: Weights, like: Array) -> Weights:
@@ -188,12 +250,14 @@ def _select_rows(rows: Array, chosen: State, others: State) -> State:
 def with_zeroed_padding(run: Run) -> Run:
     """Wraps a back end that computes on padding: NaN there reaches nothing, and the outputs there are 0.
 
-    With `return_states`, the outputs on padding are the unchanged state instead.
+    With `return_states`, the states on padding are the unchanged ones.
     """
 
     def wrapped(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
         mask = None if masks.mask is None else jnp.moveaxis(masks.mask, 0, recurrence.time_axis)
-        state, outputs = run(recurrence, operands._replace(xs=masking.zero_padding(operands.xs, mask)), masks)
-        return state, outputs if recurrence.return_states else masking.zero_padding(outputs, mask)
+        xs, *sides = (masking.zero_padding(array, mask) for array in (operands.xs, *operands.sides))
+        state, outputs = run(recurrence, operands._replace(xs=xs, sides=tuple(sides)), masks)
+        history, ys = recurrence.output_parts(outputs)
+        return state, recurrence.outputs(history, masking.zero_padding(ys, mask))
 
     return wrapped

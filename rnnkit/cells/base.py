@@ -2,16 +2,16 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import ClassVar, Literal, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, Protocol
 
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Inexact
 
 from rnnkit.core import validation
 
-State = dict[str, Float[Array, "*batch _"]]
-"""Named arrays of shape `[*batch, features]`. `"h"` is also the cell's output."""
+State = dict[str, Inexact[Array, "*batch _"]]
+"""Named arrays, usually of shape `[*batch, features]`."""
 
 Weights = dict[str, Array]
 Gates = tuple[Float[Array, "*batch features"], ...]
@@ -25,6 +25,15 @@ class Ops(Protocol):
 
     def dot(self, name: str, rows: Float[Array, "*batch _"], gates: int) -> Gates:
         """`rows` times the matrix called `name`, cut into `gates` equal parts."""
+
+    def block_dot(self, name: str, rows: Float[Array, "*batch _"], gates: int) -> Gates:
+        """`dot` with a block-diagonal matrix for each gate, whose blocks are stored side by side.
+
+        For rows of `heads * K`, that is a matrix of `[K, gates * heads * N]`. A gate is `heads * N` wide.
+        """
+
+    def convolve(self, name: str, rows: Float[Array, "..."], gates: int) -> Gates:
+        """`dot` as a convolution of `[*batch, *spatial, C]` with `[*window, C, N]`, with "SAME" padding."""
 
     def sigmoid(self, x: Float[Array, "*batch units"]) -> Float[Array, "*batch units"]: ...
 
@@ -42,19 +51,24 @@ class Weight:
 
     Attributes:
         role: Which of the layer's initialisers draws it, or its constant. `use_bias=False` drops biases.
-        block: One axis for a weight that `update` gets in `vectors`, or two for a matrix of `ops.dot`.
+        block: With two or more axes it is a matrix for `ops`, unless its role is `"elementwise"`. Any other
+            weight comes in `vectors`.
         gates: How many blocks there are.
         offsets: Constants added to the drawn blocks, by gate number.
+        init: A function of `(key, block, dtype)` that draws each block, in place of the role's.
+        key_of: The name of another weight whose key this one is drawn with, so that the two can agree.
     """
 
-    role: Literal["kernel", "recurrent_kernel", "bias", "ones", "zeros"]
+    role: Literal["kernel", "recurrent_kernel", "bias", "ones", "zeros", "elementwise"]
     block: tuple[int, ...]
     gates: int = 1
     offsets: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    init: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True, compare=False)
+    key_of: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.block[:-1], self.gates * self.block[-1])
+        return (*self.block[:-1], self.gates * self.block[-1]) if self.block else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,16 +81,31 @@ class Cell(abc.ABC):
     def __post_init__(self) -> None:
         validation.check_count("features", self.features)
 
-    def state_features(self) -> dict[str, int]:
-        """The width of each part of the state."""
+    def state_features(self) -> Mapping[str, Any]:
+        """The width of each part of the state, or its shape as a tuple."""
         return {"h": self.features}
 
-    def initial_state(self) -> dict[str, float]:
-        """The value that a part of the state starts from, and is reset to, where that is not 0."""
+    def initial_state(self) -> Mapping[str, complex]:
+        """What a part starts from and is reset to, if not 0. A complex value makes the part complex."""
         return {}
 
+    def output_features(self) -> int:
+        """The width of `output`."""
+        return self.state_features().get("h", self.features)
+
+    def side_features(self) -> dict[str, int]:
+        """The width of each side input. They follow the other `inputs`, in this order."""
+        return {}
+
+    def spatial_axes(self) -> int:
+        """How many axes the input has between time and features. The state and the output get them too."""
+        return 0
+
     def weights(self, in_features: int) -> dict[str, Weight]:
-        """The parameters. The executor applies `kernel` and `bias`; `update` uses the rest."""
+        """The parameters. The layer applies `kernel` and `bias`, and `update` uses the rest.
+
+        Without a `kernel`, or with spatial axes, the layer applies nothing and the cell sees its raw input.
+        """
         h_features = self.state_features()["h"]
         return {
             "kernel": Weight("kernel", (in_features, self.features), self.gates),
@@ -98,4 +127,8 @@ class Cell(abc.ABC):
 
     @abc.abstractmethod
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
-        """The next state, from `inputs = x @ kernel + bias` by gate and the one-axis weights."""
+        """The next state, from `inputs = x @ kernel + bias` by gate and the elementwise weights."""
+
+    def output(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> Array:
+        """The step's real output, from the state that `update` has just given."""
+        return state["h"]

@@ -5,13 +5,14 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from rnnkit.cells.base import Cell, Gates, State, Weight, Weights
 from rnnkit.core import validation
 
-_ROLES = "kernel", "recurrent_kernel", "bias", "ones", "zeros"
+_ROLES = "kernel", "recurrent_kernel", "bias", "ones", "zeros", "elementwise"
 _TAKEN = {"states", "position", "segment", "replace", "like", "batch_shape"}  # By Carry and initialize_carry.
 
 
@@ -20,32 +21,54 @@ def check_declarations(cell: object) -> None:
         raise TypeError(f"cell must be an rnnkit cell, such as rnnkit.LSTMCell(256), got {cell!r}")
     kind = type(cell).__name__
     _check_identity(cell)
-    validation.check_count(f"{kind}.gates", getattr(cell, "gates", None))
-    widths = cell.state_features()
-    if "h" not in widths or widths.keys() & _TAKEN:
+    shapes = cell.state_features()
+    if not shapes or shapes.keys() & _TAKEN:
         raise ValueError(
-            f"{kind}.state_features() must name 'h', the output, and none of {sorted(_TAKEN)}, "
-            f"but names {list(widths)}"
+            f"{kind}.state_features() must name a part, and none of {sorted(_TAKEN)}, "
+            f"but names {list(shapes)}"
         )
-    for name, width in widths.items():
-        validation.check_count(f"{kind}.state_features()[{name!r}]", width)
-    if unknown := cell.initial_state().keys() - widths.keys():
-        raise ValueError(f"{kind}.initial_state() names {sorted(unknown)}, but the state has {list(widths)}")
+    if "h" not in shapes and type(cell).output is Cell.output:
+        raise ValueError(f"{kind}.state_features() must name 'h', unless the cell defines output()")
+    for method, declared in ("state_features", shapes), ("side_features", cell.side_features()):
+        for name, shape in declared.items():
+            for size in shape if isinstance(shape, tuple) and declared is shapes else (shape,):
+                validation.check_count(f"{kind}.{method}()[{name!r}]", size)
+    validation.check_count(f"{kind}.output_features()", cell.output_features())
+    if unknown := cell.initial_state().keys() - shapes.keys():
+        raise ValueError(f"{kind}.initial_state() names {sorted(unknown)}, but the state has {list(shapes)}")
+    if type(cell).weights is Cell.weights or ("kernel" in cell.weights(1) and not cell.spatial_axes()):
+        validation.check_count(f"{kind}.gates", getattr(cell, "gates", None))
     weights = cell.weights(1)
     for name, weight in weights.items():
-        if not isinstance(weight, Weight) or len(weight.block) not in (1, 2):
-            raise TypeError(f"{kind}.weights()[{name!r}] must be a Weight of one or two axes, got {weight!r}")
-        validation.check_choice(f"the role of {kind}.weights()[{name!r}]", weight.role, _ROLES)
-        if weight.role == "recurrent_kernel" and len(weight.block) != 2:
-            raise ValueError(f"{kind}.weights()[{name!r}] has one axis, but a 'recurrent_kernel' is a matrix")
-    if "kernel" not in weights:
-        raise ValueError(f"{kind}.weights() must have a 'kernel' for the input, but has {list(weights)}")
+        _check_weight(f"{kind}.weights()[{name!r}]", weight, weights)
+
+
+def _check_weight(name: str, weight: object, weights: dict[str, Weight]) -> None:
+    if not isinstance(weight, Weight) or not isinstance(weight.block, tuple | list):
+        raise TypeError(f"{name} must be a Weight with a shape as its block, got {weight!r}")
+    validation.check_choice(f"the role of {name}", weight.role, _ROLES)
+    validation.check_choice(f"the key_of of {name}", weight.key_of, (None, *weights))
+    if weight.role == "recurrent_kernel" and len(weight.block) < 2:
+        raise ValueError(f"{name} has the shape {weight.block}, but a 'recurrent_kernel' is a matrix")
+    if not weight.block and weight.gates != 1:
+        raise ValueError(f"{name} has no axis on which to join {weight.gates} gates")
 
 
 def check_arranged(cell: Cell, weights: Weights) -> None:
-    if wrong := [name for name, weight in weights.items() if np.ndim(weight) not in (1, 2)]:
+    if wrong := [name for name, weight in weights.items() if not hasattr(weight, "dtype")]:
+        raise ValueError(f"{type(cell).__name__}.arrange must return arrays, unlike {wrong}")
+
+
+def check_matrices(cell: Cell, kernel: Array | None, matrices: Weights) -> None:
+    kind = type(cell).__name__
+    if kernel is not None and (kernel.ndim != 2 or kernel.shape[1] % cell.gates):
         raise ValueError(
-            f"{type(cell).__name__}.arrange must return arrays of one or two axes, unlike {wrong}"
+            f"{kind}'s 'kernel' must be a matrix whose columns make {cell.gates} gates, but has the shape "
+            f"{kernel.shape}. Under another name, the cell can apply it to the raw input itself."
+        )
+    if wrong := [name for name, m in (matrices | {"kernel": kernel}).items() if jnp.iscomplexobj(m)]:
+        raise ValueError(
+            f"{kind}'s matrices must be real, unlike {wrong}. Multiply by each of their two parts."
         )
 
 
@@ -57,8 +80,9 @@ def explaining_unknown_names(cell: Cell, vectors: Weights) -> Iterator[None]:
     except KeyError as error:
         raise ValueError(
             f"{type(cell).__name__} reads {error}, but vectors has {list(vectors)} and the state has "
-            f"{list(cell.state_features())}. A matrix is reached only through ops.dot, the layer applies "
-            "'kernel' and 'bias' itself, and use_bias=False removes the other biases: use vectors.get."
+            f"{list(cell.state_features())}. A matrix is reached only through ops.dot unless its role is "
+            "'elementwise', the layer applies 'kernel' and 'bias' itself, and "
+            "use_bias=False removes the other biases: use vectors.get."
         ) from error
 
 
@@ -78,6 +102,23 @@ def check_update(cell: Cell, state: State, updated: object) -> None:
         raise ValueError(
             f"{type(cell).__name__}.update must return a dict of arrays like its state, {types(state)}, "
             f"but returned {types(updated)}"
+        )
+
+
+def check_output(cell: Cell, output: object, shape: validation.Shape, dtype: DTypeLike) -> None:
+    if not isinstance(output, Array) or (output.shape, output.dtype) != (shape, dtype):
+        got = f"{output.dtype}{list(output.shape)}" if isinstance(output, Array) else type(output).__name__
+        raise ValueError(
+            f"{type(cell).__name__}'s output must be {dtype}{list(shape)}, but is {got}. It is the "
+            "state's 'h' unless the cell defines output(), and output_features() gives its width."
+        )
+
+
+def check_dropped(cell: Cell, multiplied: list[str]) -> None:
+    if not (wanted := set(cell.recurrent_matrices())) or not wanted.issubset(multiplied):
+        raise ValueError(
+            f"recurrent dropout acts on {sorted(wanted)}, but {type(cell).__name__} multiplies by "
+            f"{multiplied}. Override recurrent_matrices() with the names that multiply h."
         )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 
 
 def accumulation_dtype(*dtypes: DTypeLike) -> np.dtype:
-    """The type of sums, gates and state beside values of these float types."""
-    return np.dtype(np.float64 if any(np.dtype(dtype).itemsize > 4 for dtype in dtypes) else np.float32)
+    """The type of sums, gates and state beside values of these float or complex types."""
+    return np.dtype(np.float64 if any(jnp.finfo(dtype).bits > 32 for dtype in dtypes) else np.float32)
 
 
 def common_dtype(*trees: Any) -> np.dtype:
@@ -91,12 +91,12 @@ class Matmul:
         return jax.tree.map(convert, tree)
 
     def _contract(self, left: Array, right: Array, axes: tuple[Sequence[int], Sequence[int]]) -> Array:
-        dot = functools.partial(
-            lax.dot_general,
-            dimension_numbers=(axes, ((), ())),
-            precision=self.precision,
-            preferred_element_type=self.accumulator,
-        )
+        dot = functools.partial(lax.dot_general, dimension_numbers=(axes, ((), ())))
+        return self.bilinear(dot, left, right)
+
+    def bilinear(self, product: Callable[..., Array], left: Array, right: Array) -> Array:
+        """Any product of `lax` that takes `precision` and `preferred_element_type`, under the same rule."""
+        dot = functools.partial(product, precision=self.precision, preferred_element_type=self.accumulator)
         if self.operand == self.accumulator:
             return dot(*self.round((left, right)))
 

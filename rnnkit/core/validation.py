@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -85,7 +85,7 @@ def check_shape(name: str, got: Shape, expected: Shape, meaning: str) -> None:
         raise ValueError(f"{name} must have shape {tuple(expected)}, {meaning}, but has shape {tuple(got)}")
 
 
-def real_array(name: str, value: Any) -> Any:
+def real_array(name: str, value: Any, *, or_complex: bool = False) -> Any:
     """`value` as a JAX or NumPy array of booleans, integers or floats. Host data stays on the host."""
     if not isinstance(value, jax.Array | np.ndarray):
         leaves = jax.tree.leaves(list(value)) if isinstance(value, Sequence) else []
@@ -100,7 +100,8 @@ def real_array(name: str, value: Any) -> Any:
             raise TypeError(
                 f"{name} must be one array, with rows padded to the same length: {error}"
             ) from None
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+    kinds = jnp.inexact if or_complex else jnp.floating, jnp.integer, jnp.bool_
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
         raise TypeError(f"{name} must be an array of real numbers, got dtype {value.dtype}")
     return value
 
@@ -113,7 +114,7 @@ def features_last(name: str, value: object) -> Any:
     return array
 
 
-def step_flags(name: str, value: object, inputs: Array) -> Array | None:
+def step_flags(name: str, value: object, inputs: Array, spatial_axes: int = 0) -> Array | None:
     """One flag for each step of `inputs`, or None. Zeros and ones of any type count as booleans.
 
     Flags whose values are unknown keep their type, for `masking.invalid_rows` to check when they are run.
@@ -121,7 +122,8 @@ def step_flags(name: str, value: object, inputs: Array) -> Array | None:
     if value is None:
         return None
     array = real_array(name, value)
-    check_shape(name, array.shape, inputs.shape[:-1], f"that of the input {inputs.shape} without features")
+    meaning = f"that of the input {inputs.shape} without {'spatial axes and ' * bool(spatial_axes)}features"
+    check_shape(name, array.shape, inputs.shape[: -1 - spatial_axes], meaning)
     if array.dtype == bool or (known := _known(array)) is None:
         return array
     if (wrong := known[(known != 0) & (known != 1)]).size:
@@ -147,14 +149,35 @@ def word(name: str, value: object) -> Array:
     return integers(name, value, (), "a single integer", 2**32 - 1)
 
 
-def lengths(value: object, inputs: Array, time_axis: int) -> Array | None:
+def lengths(value: object, inputs: Array, time_axis: int, spatial_axes: int = 0) -> Array | None:
     """One length for each row of `inputs`, or None."""
     if value is None:
         return None
     meaning = f"one length for each row of xs {inputs.shape}"
     return integers(
-        "seq_lengths", value, without(inputs.shape[:-1], time_axis), meaning, inputs.shape[time_axis]
+        "seq_lengths",
+        value,
+        without(inputs.shape[: -1 - spatial_axes], time_axis),
+        meaning,
+        inputs.shape[time_axis],
     )
+
+
+def side_inputs(given: object, widths: Mapping[str, int], shape: Shape) -> tuple[Any, ...]:
+    """The arrays that a cell declares, in its order. One of width 1 may lack its last axis."""
+    given = {} if given is None else given
+    if not isinstance(given, Mapping):
+        raise TypeError(f"side_inputs must be a dict of arrays, got a {type(given).__name__}")
+    if given.keys() != widths.keys():
+        raise ValueError(
+            f"side_inputs must hold {list(widths)}, the cell's side_features(), but holds {list(given)}"
+        )
+    arrays = []
+    for name, width in widths.items():
+        array = real_array(f"side_inputs[{name!r}]", given[name])
+        arrays.append(array[..., None] if width == 1 and array.shape == shape else array)
+        check_shape(f"side_inputs[{name!r}]", arrays[-1].shape, (*shape, width), "a vector for each step")
+    return tuple(arrays)
 
 
 def is_traced(tree: object) -> bool:

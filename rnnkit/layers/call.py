@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from rnnkit.carry import Carry, fresh_carry
-from rnnkit.cells import State, checks
+from rnnkit.cells import State, checks, forms
+from rnnkit.cells.forms import Form
 from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import cast
 from rnnkit.layers import checkpointing, dropout, stack
@@ -22,10 +24,11 @@ from rnnkit.rng import auditing, masks
 
 
 class Call(NamedTuple):
-    """The arrays of a call. `mask` and `resets` have the axes of `xs` but its last."""
+    """The arrays of a call. `mask` and `resets` have the batch and time axes of `xs`."""
 
     params: Params
     xs: Array
+    sides: tuple[Array, ...]
     initial_carry: Carry | None
     seq_lengths: Array | None
     mask: Array | None
@@ -40,7 +43,7 @@ def run(plan: Plan, call: Call) -> Any:
     """The final carry, the outputs, and if the plan asks for it the carry after every step."""
 
     def sharded_like_inputs() -> tuple[PartitionSpec, ...]:
-        spec = sharding.spec_of(call.xs)[:-1]
+        spec = sharding.spec_of(call.xs)[: -1 - len(plan.recurrence.spatial_shape)]
         by_step = [PartitionSpec(*spec)] * (2 if plan.recurrence.return_states else 1)
         return PartitionSpec(*validation.without(spec, plan.recurrence.time_axis)), *by_step
 
@@ -50,14 +53,26 @@ def run(plan: Plan, call: Call) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def run_step(plan: Plan, call: Call) -> tuple[Carry, Array]:
     """`run` for arrays that have no time axis."""
-    xs, mask, resets = jax.tree.map(lambda array: array[None], (call.xs, call.mask, call.resets))
-    final, ys = run(plan, call._replace(xs=xs, mask=mask, resets=resets))
+    timed = {name: getattr(call, name) for name in ("xs", "sides", "mask", "resets")}
+    final, ys = run(plan, call._replace(**jax.tree.map(lambda array: array[None], timed)))
     return final, ys[0]
 
 
 def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
-    axis, wide, shape = plan.recurrence.time_axis, plan.recurrence.matmul.accumulator, call.xs.shape[:-1]
-    fresh = fresh_carry(plan.recurrence.cell, len(plan.slots), validation.without(shape, axis), wide)
+    recurrence, spatial_shape = plan.recurrence, plan.recurrence.spatial_shape
+    call = call._replace(xs=Form((*spatial_shape, call.xs.shape[-1])).flatten(call.xs))
+    axis, wide, shape = recurrence.time_axis, recurrence.matmul.accumulator, call.xs.shape[:-1]
+    fresh = fresh_carry(
+        recurrence.cell, len(plan.slots), validation.without(shape, axis), spatial_shape, wide
+    )
+
+    def flattened(carry: Carry) -> dict[Slot, State]:
+        states = (cast(forms.flatten(recurrence.forms, state), wide) for state in carry.states)
+        return dict(zip(plan.slots, states, strict=True))
+
+    def restored(states: dict[Slot, State]) -> tuple[State, ...]:
+        return tuple(forms.restore(recurrence.forms, states[slot]) for slot in plan.slots)
+
     initial = call.initial_carry or fresh
     mask = masking.within_lengths(masking.as_booleans(call.mask), call.seq_lengths, shape, axis)
     if (resets := masking.as_booleans(call.resets)) is not None:
@@ -68,14 +83,14 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     examples = _identify(plan, call, counters.positions, mask)
     timeline = stack.make_timeline(plan, mask, resets, counters)
 
-    reset_to = dict(zip(plan.slots, (call.reset_to or fresh).states, strict=True))
     weights = {
-        slot: (_arrange(plan, slot, call.params, examples), None if resets is None else cast(state, wide))
-        for slot, state in reset_to.items()
+        slot: (_arrange(plan, slot, call.params, examples), None if resets is None else state)
+        for slot, state in flattened(call.reset_to or fresh).items()
     }
-    states = dict(zip(plan.slots, cast(initial.states, wide), strict=True))
-    xs = call.xs if jnp.issubdtype(call.xs.dtype, jnp.floating) else cast(call.xs, wide)
-    arrays = weights, states, xs, timeline, examples
+    inputs = tuple(
+        x if jnp.issubdtype(x.dtype, jnp.floating) else cast(x, wide) for x in (call.xs, *call.sides)
+    )
+    arrays = weights, flattened(initial), inputs, timeline, examples
     finals, ys, history = _run_layers(plan, *sharding.vary_over(arrays, sharding.varying_axes(arrays)))
     invalid = masking.invalid_rows(axis, (call.mask, call.resets), [(call.example_ids, masks.LARGEST_ID)])
     if invalid is not None:
@@ -84,12 +99,13 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
 
     position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
     segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
-    carry = Carry(tuple(finals[slot] for slot in plan.slots), position, segment)
-    if not plan.recurrence.return_states:
+    carry = Carry(restored(finals), position, segment)
+    ys = ys.reshape(*shape, *spatial_shape, ys.shape[-1] // math.prod(spatial_shape))
+    if not recurrence.return_states:
         return carry, ys
     positions = counters.positions + (1 if mask is None else mask.astype(np.int32))
     segments = jnp.broadcast_to(counters.segments, shape)
-    return carry, ys, Carry(tuple(history[slot] for slot in plan.slots), positions, segments)
+    return carry, ys, Carry(restored(history), positions, segments)
 
 
 def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> masks.Examples | None:
@@ -124,12 +140,18 @@ def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | 
 
 
 def _run_layers(
-    plan: Plan, weights: Any, states: Any, xs: Array, timeline: Timeline, examples: masks.Examples | None
+    plan: Plan,
+    weights: Any,
+    states: Any,
+    inputs: tuple[Array, ...],
+    timeline: Timeline,
+    examples: masks.Examples | None,
 ) -> checkpointing.Results:
+    xs, *sides = inputs
     function, length = functools.partial(stack.run, plan), xs.shape[plan.recurrence.time_axis]
     # A length that is symbolic, under jax.export, cannot be cut into windows.
     if plan.checkpoint_every is None or not isinstance(length, int) or length <= plan.checkpoint_every:
-        return function(weights, states, xs, timeline, examples)
+        return function(weights, states, inputs, timeline, examples)
 
     # Layers that run one way go through each window together, so nothing between them spans the sequence.
     stages = [[plan.slots]]
@@ -150,10 +172,10 @@ def _run_layers(
             plan.checkpoint_every,
             plan.recurrence.time_axis,
             reverse,
-            (sweeps, xs),
+            (sweeps, (xs, *sides)),
             (timeline, examples),
         )
-        xs = results.ys
+        xs = stack.merge(plan, results.ys) if len(sweeps) > 1 else results.ys
         for state, past in zip(results.state, results.history, strict=True):
             finals |= state
             history |= past

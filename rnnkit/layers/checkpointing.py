@@ -26,7 +26,7 @@ class Results(NamedTuple):
 
 
 Function = Callable[..., Results]
-"""`(weights, state, xs, timed, fixed)`. The last two have no derivative, and `timed` has a time axis."""
+"""`(weights, state, xs, timed, fixed)`. `xs` and `timed` have a time axis, and the last two no derivative."""
 
 
 class Sweep(NamedTuple):
@@ -41,7 +41,7 @@ def run(
     every: int,
     time_axis: int,
     reverse: Sequence[bool],
-    operands: tuple[Sequence[Sweep], Array],
+    operands: tuple[Sequence[Sweep], PyTree[Array]],
     constants: tuple[PyTree, PyTree],
 ) -> Results:
     """Runs `function` for each sweep over `xs`. Their states and histories are listed, their `ys` joined."""
@@ -64,7 +64,7 @@ class _Loops:
 
     def forward(self, operands: PyTree, constants: PyTree, *, taped: bool) -> tuple[Results, PyTree]:
         (sweeps, xs), (timed, fixed) = operands, constants
-        axis, steps = self.time_axis, xs.shape[self.time_axis]
+        axis, steps = self.time_axis, jax.tree.leaves(xs)[0].shape[self.time_axis]
 
         def run_window(weights: PyTree, column: int, start: Array, length: int, carry: PyTree) -> PyTree:
             (state, ys, history), saved = carry
@@ -105,11 +105,12 @@ class _Loops:
             )
             d_ys = lax.slice_in_dim(d_ys, index * width, (index + 1) * width, axis=-1)
             more, d_state, d_window = vjp(Results(d_state, d_ys, d_history))
-            d_xs = windows.write(d_xs, d_window + d_earlier if index else d_window, start, axis)
+            d_window = jax.tree.map(jnp.add, d_window, d_earlier) if index else d_window
+            d_xs = windows.write(d_xs, d_window, start, axis)
             return Sweep(jax.tree.map(jnp.add, d_weights, more), d_state), d_xs
 
         # Allocated this late, d_xs can take the place of the outputs.
-        steps, d_y = xs.shape[axis], windows.read_step(d_results.ys, 0, axis)
+        steps, d_y = d_results.ys.shape[axis], windows.read_step(d_results.ys, 0, axis)
         d_sweeps, d_xs = [], windows.allocate_like(xs, steps, d_y, axis)
         for index, (sweep, reverse) in enumerate(zip(sweeps, self.reverse, strict=True)):
             carry = Sweep(jax.tree.map(jnp.zeros_like, sweep.weights), d_results.state[index]), d_xs

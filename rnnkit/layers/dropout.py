@@ -1,5 +1,6 @@
 """Where each kind of dropout acts in a layer, and the address of its masks."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,11 +32,11 @@ def drop_weights(plan: Plan, slot: Slot, params: Weights, key: bits.Words) -> We
     """DropConnect on the stored recurrent kernels of `slot = (layer, direction)`."""
 
     def drop(name: str) -> Array:
-        rows, columns = params[name].shape
+        rows, columns = math.prod(params[name].shape[:-1]), params[name].shape[-1]
         site = _named(masks.site_key(key, Tag.WEIGHT_DROPOUT, *slot), name)
         return masks.drop(
             params[name],
-            masks.keep(site, jnp.arange(rows), columns, plan.weight_dropout_rate),
+            masks.keep(site, jnp.arange(rows), columns, plan.weight_dropout_rate).reshape(params[name].shape),
             plan.weight_dropout_rate,
         )
 
@@ -50,7 +51,7 @@ def recurrent_kernels(cell: Cell) -> list[str]:
 def recurrent_mask(plan: Plan, slot: Slot, examples: masks.Examples, counters: Counters) -> Array:
     """True at the units of `h` that enter the recurrent matmul, at every step."""
     keys = examples.keys_below(masks.site_key(examples.key, Tag.RECURRENT_DROPOUT, *slot))
-    units = plan.recurrence.cell.state_features()["h"]
+    units = plan.recurrence.forms["h"].units
     keep = masks.keep(keys, counters.segments, units, plan.recurrence.recurrent_dropout_rate)
     return jnp.broadcast_to(keep, (*counters.positions.shape, units))
 
@@ -60,9 +61,12 @@ def zoneout_masks(plan: Plan, slot: Slot, examples: masks.Examples, counters: Co
     site = masks.site_key(examples.key, Tag.ZONEOUT, *slot)
     return {
         name: masks.keep(
-            examples.keys_below(_named(site, name)), counters.positions, units, plan.recurrence.zoneout_rate
+            examples.keys_below(_named(site, name)),
+            counters.positions,
+            form.units,
+            plan.recurrence.zoneout_rate,
         )
-        for name, units in plan.recurrence.cell.state_features().items()
+        for name, form in plan.recurrence.forms.items()
     }
 
 

@@ -1,18 +1,19 @@
 """The functional layers: options, `init`, `apply` and `step`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Integer, PRNGKeyArray, Real
 
 from rnnkit import backends, parameters
 from rnnkit.carry import Carry, check_carry, fresh_carry, placed_like
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks
+from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, checks, forms
 from rnnkit.core import callers, sharding, validation
 from rnnkit.core.precision import Matmul, accumulation_dtype, common_dtype, enabled
 from rnnkit.core.validation import Lists
@@ -104,6 +105,8 @@ class RNN:
                 raise ValueError(
                     f"{name} needs a weight with the role 'recurrent_kernel'; {self.cell} has none"
                 )
+        if self.recurrent_dropout_rate and "h" not in self.cell.state_features():
+            raise ValueError(f"recurrent_dropout_rate acts on the state's 'h', and {self.cell} has none")
         validation.check_choice("implementation", self.implementation, (None, *backends.BACKENDS))
         validation.check_precision(self.precision)
         # One spelling of each type, so that equal layers hash equally.
@@ -121,7 +124,7 @@ class RNN:
     @property
     def out_features(self) -> int:
         """The width of the outputs."""
-        return self.cell.state_features()["h"] * len(self._directions)
+        return self.cell.output_features() * len(self._directions)
 
     @property
     def has_dropout(self) -> bool:
@@ -158,7 +161,8 @@ class RNN:
         """The cell's initial state, or `h=` and `c=` shaped `[layers * directions, *batch, features]`.
 
         `lax.scan` needs a carry to start with the type that it will have. For that, `like` takes an input
-        `[*batch, ...]`, from which the carry gets its sharding and, if that is float64, its precision.
+        `[*batch, ...]`, from which the carry gets its sharding and, if that is float64, its precision. A
+        cell with spatial axes takes their sizes from `like`, or from a given part.
         """
         shape = validation.batch_shape(batch_shape)
         dtypes = [self.param_dtype if self.dtype is None else self.dtype]
@@ -166,7 +170,16 @@ class RNN:
         if example is not None and self.dtype is None and jnp.issubdtype(example.dtype, jnp.floating):
             dtypes.append(example.dtype)
         dtype = enabled(accumulation_dtype(*dtypes))
-        carry = fresh_carry(self.cell, self._num_states, shape, dtype).replace(**parts)
+        axes = self.cell.spatial_axes()
+        known = [
+            np.shape(part)[1 + len(shape) :][:axes] for part in parts.values() if axes and part is not None
+        ]
+        spatial_shape = self._spatial_shape(example) if example is not None else known[0] if known else ()
+        if len(spatial_shape) != axes:
+            raise ValueError(
+                f"this cell's state has {axes} spatial axes: pass an input as like=, for their sizes"
+            )
+        carry = fresh_carry(self.cell, self._num_states, shape, spatial_shape, dtype).replace(**parts)
         return placed_like(carry, example)
 
     def apply(
@@ -174,6 +187,7 @@ class RNN:
         params: Params,
         xs: Real[ArrayLike, "*batch time features"] | Lists,
         *,
+        side_inputs: Mapping[str, Real[ArrayLike, "*batch time _"]] | None = None,
         initial_carry: Carry | None = None,
         seq_lengths: Integer[ArrayLike, "*batch"] | Lists | None = None,
         mask: Bool[ArrayLike, "*batch time"] | Lists | None = None,
@@ -189,13 +203,14 @@ class RNN:
 
         Args:
             params: From `init`.
-            xs: `[*batch, T, F]`, with any number of batch axes.
+            xs: `[*batch, T, F]`, with any number of batch axes. A cell's spatial axes come before F.
+            side_inputs: `[*batch, T, n]` for each name that the cell declares. Every layer sees them.
             initial_carry: By default the cell's initial state, which for the built-in cells is zeros.
             seq_lengths: `[*batch]`. Steps from here on are padding. Traced values are clamped to `[0, T]`.
             mask: `[*batch, T]`, true at real steps. Other steps output 0 and leave the state untouched.
             resets: `[*batch, T]`, true where a new segment starts.
             reset_to: The carry whose state a reset restores. By default the cell's initial state.
-            time_major: T is the first axis of `xs`, `mask`, `resets` and the outputs.
+            time_major: T is the first axis of `xs`, `side_inputs`, `mask`, `resets` and the outputs.
             key: One JAX key, for dropout.
             deterministic: Turns dropout off.
             example_ids: `[*batch]`, which example each row is, for dropout. By default the row's number.
@@ -208,20 +223,23 @@ class RNN:
         validation.check_flag("return_states", return_states)
         validation.check_flag("time_major", time_major)
         inputs = validation.real_array("xs", xs)
-        if inputs.ndim < 2:
-            raise ValueError(
-                f"xs must have shape [*batch, T, F], at least two axes, but has shape {inputs.shape}"
+        axes = self.cell.spatial_axes()
+        if not (steps_shape := inputs.shape[: -1 - axes]):
+            expected = (
+                f"[*batch, T, *spatial, F], at least {2 + axes}" if axes else "[*batch, T, F], at least two"
             )
-        time_axis = 0 if time_major else inputs.ndim - 2
-        batch_shape = validation.without(inputs.shape[:-1], time_axis)
+            raise ValueError(f"xs must have shape {expected} axes, but has shape {inputs.shape}")
+        time_axis = 0 if time_major else len(steps_shape) - 1
+        batch_shape = validation.without(steps_shape, time_axis)
         call = Call(
             params=self._check_params(params, inputs),
             xs=inputs,
-            initial_carry=self._check_carry("initial_carry", initial_carry, batch_shape),
-            seq_lengths=validation.lengths(seq_lengths, inputs, time_axis),
-            mask=validation.step_flags("mask", mask, inputs),
-            resets=validation.step_flags("resets", resets, inputs),
-            reset_to=self._check_carry("reset_to", reset_to, batch_shape),
+            sides=validation.side_inputs(side_inputs, self.cell.side_features(), steps_shape),
+            initial_carry=self._check_carry("initial_carry", initial_carry, batch_shape, inputs),
+            seq_lengths=validation.lengths(seq_lengths, inputs, time_axis, axes),
+            mask=validation.step_flags("mask", mask, inputs, axes),
+            resets=validation.step_flags("resets", resets, inputs, axes),
+            reset_to=self._check_carry("reset_to", reset_to, batch_shape, inputs),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
         return run(self._plan(call, inputs.shape, time_axis, bool(return_states)), call)
@@ -232,6 +250,7 @@ class RNN:
         carry: Carry,
         x: Real[ArrayLike, "*batch features"] | Lists,
         *,
+        side_inputs: Mapping[str, Real[ArrayLike, "*batch _"]] | None = None,
         mask: Bool[ArrayLike, "*batch"] | Lists | None = None,
         reset: Bool[ArrayLike, "*batch"] | Lists | None = None,
         reset_to: Carry | None = None,
@@ -247,16 +266,19 @@ class RNN:
             kind = "bidirectional" if self.bidirectional else "reverse"
             raise ValueError(f"step cannot run a {kind} layer, which needs later inputs first. Use apply.")
         inputs = validation.features_last("x", x)
-        batch_shape = inputs.shape[:-1]
-        check_carry("carry", carry, self.cell.state_features(), self._num_states, batch_shape)
+        if inputs.ndim <= (axes := self.cell.spatial_axes()):
+            raise ValueError(f"x must have {axes} spatial axes and features, but has shape {inputs.shape}")
+        batch_shape = inputs.shape[: -1 - axes]
+        check_carry("carry", carry, self._forms(inputs), self._num_states, batch_shape)
         call = Call(
             params=self._check_params(params, inputs),
             xs=inputs,
+            sides=validation.side_inputs(side_inputs, self.cell.side_features(), batch_shape),
             initial_carry=carry,
             seq_lengths=None,
-            mask=validation.step_flags("mask", mask, inputs),
-            resets=validation.step_flags("reset", reset, inputs),
-            reset_to=self._check_carry("reset_to", reset_to, batch_shape),
+            mask=validation.step_flags("mask", mask, inputs, axes),
+            resets=validation.step_flags("reset", reset, inputs, axes),
+            reset_to=self._check_carry("reset_to", reset_to, batch_shape, inputs),
             **self._check_dropout(key, deterministic, example_ids, batch_shape),
         )
         return run_step(self._plan(call, (1, *inputs.shape), time_axis=0), call)
@@ -274,9 +296,17 @@ class RNN:
     def _check_params(self, params: Params, inputs: Array) -> Params:
         return parameters.check(params, self.layout(inputs.shape[-1]), inputs.shape[-1])
 
-    def _check_carry(self, name: str, given: Carry | None, batch_shape: validation.Shape) -> Carry | None:
+    def _spatial_shape(self, inputs: Array) -> validation.Shape:
+        return inputs.shape[-1 - self.cell.spatial_axes() : -1]
+
+    def _forms(self, inputs: Array) -> dict[str, forms.Form]:
+        return forms.of_state(self.cell, self._spatial_shape(inputs))
+
+    def _check_carry(
+        self, name: str, given: Carry | None, batch_shape: validation.Shape, inputs: Array
+    ) -> Carry | None:
         if given is not None:
-            check_carry(name, given, self.cell.state_features(), self._num_states, batch_shape)
+            check_carry(name, given, self._forms(inputs), self._num_states, batch_shape)
         return given
 
     def _check_dropout(
@@ -311,6 +341,7 @@ class RNN:
             is_sharded=sharding.is_split(call),
             named_path=self.implementation is not None,
             later_in_features=self.out_features if self.num_layers > 1 else None,
+            spatial_shape=self._spatial_shape(call.xs),
             resets=call.resets is not None,
             recurrent_dropout_rate=drops * float(self.recurrent_dropout_rate),
             zoneout_rate=float(self.zoneout_rate),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 import jax
@@ -45,31 +46,42 @@ def run(
     plan: Plan,
     weights: dict[Slot, tuple[Weights, State | None]],
     states: dict[Slot, State],
-    xs: Array,
+    inputs: tuple[Array, ...],
     timeline: Timeline,
     examples: Examples | None,
 ) -> Results:
-    """Runs the slots that `states` names. `weights` has each one's arranged weights and state to reset to."""
-    recurrence, finals, history = plan.recurrence, {}, {}
-    xs = cast(xs, recurrence.matmul.accumulator)
+    """Runs the slots that `states` names. `weights` has each one's arranged weights and state to reset to.
+
+    `inputs` are `xs` and the side inputs. Like the states and the results, they are flat.
+    """
+    finals, history, (xs, *sides) = {}, {}, cast(inputs, plan.recurrence.matmul.accumulator)
     for layer, slots in itertools.groupby(sorted(states), lambda slot: slot[0]):
         if examples is not None and plan.input_rates[layer]:
             xs = dropout.drop_input(plan, layer, xs, examples, timeline.counters)
-        hs = []
+        ys = []
         for slot in slots:
+            arranged, reset_to = weights[slot]
+            recurrence = dataclasses.replace(plan.recurrence, reverse=plan.directions[slot[1]][1])
+            recurrence, sorted_weights = recurrence.with_weights(arranged)
             finals[slot], outputs = backends.BACKENDS[plan.implementation].run(
-                dataclasses.replace(recurrence, reverse=plan.directions[slot[1]][1]),
-                _operands(*weights[slot], states[slot], xs),
+                recurrence,
+                Operands(*sorted_weights, states[slot], reset_to, xs, tuple(sides)),
                 _step_masks(plan, slot, timeline, examples),
             )
-            hs.append(recurrence.output_parts(outputs)["h"])
-            if recurrence.return_states:
-                history[slot] = outputs
-        xs = jnp.concatenate(hs, axis=-1)
-        if recurrence.return_states:  # On padding the back end has returned the state, and not 0.
-            xs = masking.zero_padding(xs, timeline.masks[0].mask)
+            history[slot], y = recurrence.output_parts(outputs)
+            ys.append(y)
+        xs = jnp.concatenate(ys, axis=-1)
+        xs = merge(plan, xs) if len(ys) > 1 else xs
     is_last = max(states)[0] == plan.slots[-1][0]
-    return Results(finals, xs.astype(recurrence.matmul.operand) if is_last else xs, history)
+    return Results(finals, xs.astype(plan.recurrence.matmul.operand) if is_last else xs, history)
+
+
+def merge(plan: Plan, both: Array) -> Array:
+    """A layer's outputs, from those of its two directions side by side."""
+    if not (spatial_shape := plan.recurrence.spatial_shape):
+        return both
+    by_place = both.reshape(*both.shape[:-1], 2, math.prod(spatial_shape), -1)
+    return by_place.swapaxes(-3, -2).reshape(both.shape)
 
 
 def _step_masks(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> StepMasks:
@@ -82,9 +94,3 @@ def _step_masks(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples |
         if plan.recurrence.zoneout_rate:
             masks = masks._replace(zoneout_keep=dropout.zoneout_masks(*address))
     return jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.recurrence.time_axis, 0), masks)
-
-
-def _operands(weights: Weights, reset_to: State | None, state: State, xs: Array) -> Operands:
-    others = {name: weight for name, weight in weights.items() if name not in ("kernel", "bias")}
-    matrices, vectors = ({name: w for name, w in others.items() if w.ndim == ndim} for ndim in (2, 1))
-    return Operands(weights["kernel"], weights.get("bias"), matrices, vectors, state, reset_to, xs)

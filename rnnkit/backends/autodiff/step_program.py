@@ -1,6 +1,6 @@
 """One time step and its derivative, traced from the cell's `update`, for every back end to evaluate.
 
-The program is cut at each `ops.dot`: the rows that go in are a result, and the products an argument. A back
+The program is cut at each product: the rows that go in are a result, and the products an argument. A back
 end multiplies between the two in its own way, and likewise between their cotangents.
 """
 
@@ -17,7 +17,7 @@ from rnnkit.backends import normalization
 from rnnkit.backends.autodiff import graph
 from rnnkit.backends.autodiff.graph import Node, Value
 from rnnkit.backends.interface import Recurrence, StepMasks
-from rnnkit.backends.reference import PlainOps
+from rnnkit.backends.operations import Executor
 from rnnkit.cells import Gates, Weights
 
 _CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "closed_call"
@@ -33,11 +33,15 @@ class Arguments(NamedTuple):
     """By gate. Like `vectors`, it has the batch axes."""
     vectors: dict[str, Any]
     reset_to: dict[str, Any] | None
+    raw: tuple[Any, ...] = ()
+    """As `Operands.raw`."""
 
 
 class Dot(NamedTuple):
     """One matmul of a step: `products` are the gates of `rows @ matrices[name]`."""
 
+    kind: str
+    """One of `products.KINDS`."""
     name: str
     rows: Value
     products: tuple[Value, ...]
@@ -55,11 +59,13 @@ class StepProgram:
     masks: StepMasks
     dots: list[Dot]
     updated: dict[str, Value]
+    output: Value
     activations: list[Value]
     """The results of the other `ops`, which cost more to compute again than to keep."""
     effects: list[Node]
     """Such as a debug print in the cell."""
     d_updated: Any
+    d_output: Any
     d_arguments: Any
 
     def residuals(self, wanted: PyTree[Value]) -> list[Value]:
@@ -87,18 +93,18 @@ def trace(
         prepares: Whether the step starts with the cell's `prepare`, or `inputs` have been through it.
         for_kernel: JAX will not transform the result, so functions with custom rules are inlined too.
     """
-    names: list[str] = []
+    uses: list[tuple[str, str]] = []
 
     def step(arguments: Arguments, products: list[Gates] | None, masks: StepMasks) -> Any:
-        state, inputs, bias, vectors, reset_to = arguments
-        ops = _CutOps(_placeholder, {}, products)
-        if prepares:
+        state, inputs, bias, vectors, reset_to, raw = arguments
+        ops = _Cutter(recurrence.matmul, {}, products)
+        if prepares and inputs:
             inputs = recurrence.prepare(inputs, vectors, ops)
         ops.matrices = matrices
         inputs = inputs if bias is None else tuple(map(jnp.add, inputs, bias))
-        updated = recurrence.advance(state, inputs, vectors, reset_to, masks, ops)
-        names[:] = ops.names
-        return (updated, ops.rows), (ops.activations, ops.products)
+        updated, output = recurrence.advance(state, (*inputs, *raw), vectors, reset_to, masks, ops)
+        uses[:] = ops.uses
+        return (updated, output, ops.rows), (ops.activations, ops.products)
 
     def with_derivative(arguments: Arguments, products: list[Gates], masks: StepMasks, d_results: Any) -> Any:
         if not derivative:
@@ -107,41 +113,42 @@ def trace(
         return results, kept, vjp(d_results)
 
     result_types, (_, product_types) = graph.result_types(step, arguments, None, masks)
-    types = arguments, product_types, masks, result_types if derivative else (None, [None] * len(names))
+    types = arguments, product_types, masks, result_types if derivative else (None, None, [None] * len(uses))
     given, results, effects = graph.trace(with_derivative, types, ("jit", *_CUSTOM_RULES * for_kernel))
-    arguments, products, masks, (d_updated, d_rows) = given
-    (updated, rows), (activations, _), (d_arguments, d_products) = results
-    cotangents = set(jax.tree.leaves((d_updated, d_rows)))
+    arguments, products, masks, (d_updated, d_output, d_rows) = given
+    (updated, output, rows), (activations, _), (d_arguments, d_products) = results
+    cotangents = set(jax.tree.leaves((d_updated, d_output, d_rows)))
     return StepProgram(
         arguments,
         masks,
-        [Dot(*parts) for parts in zip(names, rows, products, d_products, d_rows, strict=True)],
+        [Dot(*use, *parts) for use, *parts in zip(uses, rows, products, d_products, d_rows, strict=True)],
         updated,
+        output,
         activations,
         [node for node in effects if not graph.dependencies(node.operands, ())[1] & cotangents],
         d_updated,
+        d_output,
         d_arguments,
     )
 
 
-def _placeholder(rows: Array, matrix: Array) -> Array:
-    """An array of the type of the product."""
-    return jnp.broadcast_to(rows[..., :1], (*rows.shape[:-1], matrix.shape[1]))
-
-
 @dataclasses.dataclass
-class _CutOps(PlainOps):
+class _Cutter(Executor):
     """Hands out the given products, or with None placeholders, and notes every operation."""
 
     given: list[Gates] | None
-    names: list[str] = dataclasses.field(default_factory=list)
+    uses: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     rows: list[Array] = dataclasses.field(default_factory=list)
     products: list[Gates] = dataclasses.field(default_factory=list)
     activations: list[Array] = dataclasses.field(default_factory=list)
 
-    def dot(self, name: str, rows: Array, gates: int) -> Gates:
-        products = super().dot(name, rows, gates) if self.given is None else self.given[len(self.names)]
-        self.names.append(name)
+    def multiply(self, kind: str, name: str, rows: Array, gates: int) -> Gates:
+        if self.given is None:
+            joined = jnp.broadcast_to(rows[..., :1], (*rows.shape[:-1], self.matrix(name).shape[-1]))
+            products = tuple(jnp.split(joined, gates, axis=-1))
+        else:
+            products = self.given[len(self.uses)]
+        self.uses.append((kind, name))
         self.rows.append(rows)
         self.products.append(products)
         return products

@@ -13,7 +13,6 @@ from rnnkit.backends.interface import Recurrence, StepMasks, spread_over_rows
 from rnnkit.backends.native import calls
 from rnnkit.backends.native.codegen import layout
 from rnnkit.backends.native.host import Unsupported
-from rnnkit.backends.reference import PlainOps
 from rnnkit.cells import State, Weights
 
 

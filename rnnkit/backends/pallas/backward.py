@@ -129,7 +129,7 @@ def _kernel(
     def run_step(step: Array, carry: Carry) -> Carry:
         (d_state, d_constants, (residuals, masks, d_h)), time = carry, block.time(step)
         walker = block.walker(constants, masks).give(spec.residuals, residuals)
-        walker.give(program.d_updated, d_state | {"h": d_state["h"] + d_h})
+        walker.give((program.d_updated, program.d_output), (d_state, d_h))
         # All that does not wait for the matmul is computed now, which frees the residuals' registers.
         for node in graph.dependencies(jax.tree.leaves(program.d_arguments), spec.residuals)[0]:
             if dot.d_rows not in graph.dependencies(node.operands, spec.residuals)[1]:
