@@ -16,11 +16,13 @@ from jaxtyping import PyTree
 
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
 from rnnkit.backends.native import plan
-from rnnkit.backends.native.codegen import compiler, layout, matmul, threads
+from rnnkit.backends.native.codegen import compiler, layout, matmul, threads, tracing
 from rnnkit.backends.native.codegen.backward import BackwardKernel
 from rnnkit.backends.native.codegen.builder import Code, Target
 from rnnkit.backends.native.codegen.forward import ForwardKernel
-from rnnkit.backends.native.codegen.rows import Kernel, Scratch
+from rnnkit.backends.native.codegen.kernel import Kernel, Scratch
+from rnnkit.backends.native.codegen.tracing import Signature, width
+from rnnkit.backends.native.codegen.windows import RECORD, Slot
 from rnnkit.core.precision import cast
 
 T = TypeVar("T")
@@ -29,10 +31,8 @@ Kept = tuple[Array, dict[str, Array]]
 as integers, so that `jax_debug_nans` ignores what padding leaves unwritten."""
 
 
-def signature(
-    recurrence: Recurrence, weights: dict[str, tuple[int, ...]], has_zoneout_masks: bool
-) -> layout.Signature:
-    """`weights` has the shape of each arranged weight."""
+def signature(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Signature:
+    """The arrays have an axis of members."""
     # The loops around the step do these, or they only steer the choice of path. Calls that differ in nothing
     # else share their code.
     around = (
@@ -46,10 +46,16 @@ def signature(
     )
     defaults = {name: getattr(Recurrence, name) for name in around}
     product = dataclasses.replace(recurrence.matmul, precision=None)
-    step_only = dataclasses.replace(recurrence, matmul=product, time_axis=0, **defaults)
-    others = tuple(sorted((name, shape) for name, shape in weights.items() if name != "kernel"))
-    paired = product.operand == jnp.bfloat16 and matmul.can_pair(compiler.host())
-    return layout.Signature(step_only, weights["kernel"][-1], others, has_zoneout_masks, paired)
+    weights = operands.matrices | operands.vectors
+    return Signature(
+        dataclasses.replace(recurrence, matmul=product, time_axis=0, **defaults),
+        0 if operands.kernel is None else operands.kernel.shape[-1],
+        operands.bias is not None,
+        tuple(raw.shape[-1] for raw in operands.raw),
+        tuple(sorted((name, weight.shape[1:]) for name, weight in weights.items())),
+        masks.zoneout_keep is not None,
+        recurrence.return_states and masks.mask is not None,
+    )
 
 
 class Call(NamedTuple):
@@ -68,63 +74,77 @@ class Call(NamedTuple):
 
     def forward_types(self, interval: int) -> tuple[PyTree, PyTree]:
         """Those of the results and of `Kept`. With an `interval` of 0, nothing is kept."""
-        step, (members, steps, rows, in_features, *_), xs = self._step(), self._sizes(), self.operands.xs
-        widths = {name: part.shape[-1] for name, part in self.operands.state.items()}
-        if widths != step.widths:
-            raise ValueError(f"the cell's state has the widths {step.widths}, but the given one has {widths}")
-        if xs.shape[-1] != in_features:
+        (members, steps, rows, in_features, *_), operands = self._sizes(), self.operands
+        step, xs = tracing.trace(self._signature()), operands.xs
+        widths = {name: form.width for name, form in self.recurrence.forms.items()}
+        if (given := {name: part.shape[-1] for name, part in operands.state.items()}) != widths:
+            raise ValueError(f"the cell's state has the widths {widths}, but the given one has {given}")
+        if operands.kernel is not None and xs.shape[-1] != in_features:
             raise ValueError(
                 f"the kernel has {in_features} rows, but the inputs have {xs.shape[-1]} features"
             )
+        if operands.bias is not None and operands.bias.shape[1:] != (self._signature().gates,):
+            raise ValueError(f"the bias has the shape {operands.bias.shape[1:]}, unlike the kernel's columns")
 
         def state(*leading: int, dtype: DTypeLike = np.float32) -> dict[str, Any]:
-            return {
-                name: _array(members, *leading, width, dtype=dtype) for name, width in step.widths.items()
-            }
+            return {name: _array(members, *leading, width, dtype=dtype) for name, width in widths.items()}
 
-        results = state(rows), self.recurrence.outputs(state(*xs.shape[1:3]))
+        ys = _array(members, *xs.shape[1:3], width(step.program.output))
+        results = state(rows), self.recurrence.outputs(state(*xs.shape[1:3]), ys)
         if not interval:
             return results, None
-        residuals = _array(members, rows, steps, step.residual_size, dtype=np.uint32)
+        residuals = _array(members, rows, steps, sum(map(width, step.residuals)), dtype=np.uint32)
         return results, (residuals, state(rows, -(-steps // interval), dtype=np.uint32))
 
     def forward(self, interval: int) -> tuple[Results, Kept | None]:
-        step = layout.forward(self._step().signature, interval > 0)
-        multiplied = ["kernel", *(dot.name for dot in step.program.dots)]
-        schedule = self._plan(interval, backward=False)
-        return self._run(ForwardKernel, step, schedule, multiplied, (), self.forward_types(interval))
+        step = layout.forward(self._signature(), self._can_pair(), interval > 0)
+        schedule, projects = self._plan(interval, backward=False), self.operands.kernel is not None
+        return self._run(ForwardKernel, step, schedule, projects, (), self.forward_types(interval))
 
     def backward(self, interval: int, kept: Kept, d_results: Results, types: Any) -> Operands:
-        """`types` are those of the cotangents, with None for a weight or an input whose own is not wanted."""
-        step, schedule = self._step(), self._plan(interval, backward=True)
-        used = [dot.name for dot in step.program.dots]
+        """`types` are those of the cotangents, with None for each that is not wanted."""
+        projects, schedule = self.operands.kernel is not None, self._plan(interval, backward=True)
+        d_xs, d_raw = (types.xs, types.sides) if projects else (None, (types.xs, *types.sides))
+        d_reset_to = {name: t for name, t in (types.reset_to or {}).items() if t is not None}
+        wants = tuple(t is not None for t in d_raw), bool(d_reset_to)
+        step = layout.backward(self._signature(), self._can_pair(), *wants)
+        used = [name for name, _, _ in step.uses]
         wanted = {
             name: t for name, t in _weights(types).items() if name in used or name not in types.matrices
         }
         partial_sums = {
             name: _array(self.members * (schedule.groups - 1), *t.shape[1:]) for name, t in wanted.items()
         }
-        results = types.state, types.reset_to, types.xs, wanted, partial_sums
-        multiplied = used + ["kernel"] * (types.xs is not None)
-        d_state, d_reset_to, d_xs, found, _ = self._run(
-            BackwardKernel, step, schedule, multiplied, (kept, d_results), results
+        results = (types.state, d_reset_to, d_xs, d_raw), wanted, partial_sums
+        (d_state, d_reset_to, d_xs, d_raw), found, _ = self._run(
+            BackwardKernel, step, schedule, d_xs is not None, (kept, d_results), results
         )
         matrices = {
             name: found.get(name, t and jnp.zeros(t.shape, t.dtype)) for name, t in types.matrices.items()
         }
         vectors = {name: found.get(name) for name in types.vectors}
-        return Operands(found.get("kernel"), found.get("bias"), matrices, vectors, d_state, d_reset_to, d_xs)
+        d_kernel, d_bias = (found.get(name) if projects else None for name in ("kernel", "bias"))
+        d_xs, *d_sides = (d_xs, *d_raw) if projects else d_raw
+        return Operands(d_kernel, d_bias, matrices, vectors, d_state, d_reset_to, d_xs, tuple(d_sides))
 
-    def _step(self) -> layout.Backward:
-        shapes = {name: weight.shape[1:] for name, weight in _weights(self.operands).items()}
-        return layout.backward(signature(self.recurrence, shapes, self.masks.zoneout_keep is not None))
+    def _signature(self) -> Signature:
+        return signature(self.recurrence, self.operands, self.masks)
+
+    def _can_pair(self) -> bool:
+        return self.recurrence.matmul.operand == jnp.bfloat16 and matmul.can_pair(compiler.host())
 
     def _sizes(self) -> plan.Sizes:
-        step, operands = self._step(), self.operands
-        steps, rows = operands.xs.shape[1 + self.recurrence.time_axis], operands.state["h"].shape[1]
-        recurrent = sum(math.prod(step.shapes[dot.name]) for dot in step.program.dots)
+        operands, given = self.operands, self._signature()
+        step, shapes = tracing.trace(given), dict(given.weights)
+        steps, rows = operands.xs.shape[1 + self.recurrence.time_axis], operands.some_state.shape[1]
+        in_features = 0 if operands.kernel is None else operands.kernel.shape[1]
+        windowed, recurrent = (
+            sum(math.prod(shapes[dot.name]) for dot in dots)
+            for dots in (step.early + step.late, step.recurrent)
+        )
+        units = given.gates + sum(given.raw) + sum(shapes[dot.name][1] for dot in step.early)
         return plan.Sizes(
-            self.members, steps, rows, operands.kernel.shape[1], step.signature.gates, recurrent
+            self.members, steps, rows, in_features, units, windowed + in_features * given.gates, recurrent
         )
 
     def _plan(self, interval: int, backward: bool) -> plan.Plan:
@@ -142,6 +162,7 @@ class Call(NamedTuple):
             weights = jax.tree.map(functools.partial(_pairs, axis=2 if backward else 1), weights)
         kernel, matrices = weights if paired else cast(weights, np.float32)
         xs = _pairs(xs, axis=3) if paired and not backward else cast(xs, np.float32)
+        xs = operands.xs if kernel is None else xs
         return operands._replace(kernel=kernel, matrices=matrices, xs=xs)
 
     def _run(
@@ -149,26 +170,27 @@ class Call(NamedTuple):
         kernel: type[Kernel],
         step: layout.Layout,
         schedule: plan.Plan,
-        multiplied: list[str],
+        projects: bool,
         more: tuple[PyTree, ...],
         results: PyTree,
     ) -> PyTree:
         """Runs a kernel on the operands, the masks and `more`, for `results` of these types.
 
-        Packed copies of the `multiplied` matrices, and working memory, are further results.
+        Packed copies of the matrices, and working memory, are further results. `projects` tells whether the
+        pass multiplies by the input kernel.
         """
-        target = compiler.host()._replace(pairs=step.signature.paired)
-        operands = self._as_factors(step.signature.paired, kernel.backward)
+        target = compiler.host()._replace(pairs=step.paired)
+        operands = self._as_factors(step.paired, kernel.backward)
         weights = _weights(operands)
 
         def packed(name: str) -> jax.ShapeDtypeStruct:
-            terms, columns = weights[name].shape[1:][:: -1 if kernel.backward else 1]
-            is_packed = schedule.packs_kernel if name == "kernel" else schedule.packs_matrices
-            return _array(
-                len(weights[name]), is_packed * terms * (columns + -columns % matmul.panel_width(target))
-            )
+            size = matmul.packed_size(target, *step.terms_and_columns(name, schedule.in_features))
+            is_packed = schedule.packs_matrices if name in step.recurrent else schedule.packs_kernel
+            return _array(len(weights[name]), is_packed * step.blocks(name)[0] * size)
 
-        arguments, scratch = (operands, self.masks, *more), _scratch(step, schedule, kernel.backward)
+        work = step.before + step.during + step.after
+        multiplied = ["kernel"] * projects + [item.name for item in work if isinstance(item, layout.Product)]
+        arguments, scratch = (operands, self.masks, *more), _scratch(step, schedule)
         types = results, {name: packed(name) for name in multiplied}, scratch
         leaves, tree = jax.tree.flatten((arguments, types))
         strides = [(leaf.shape[0] != 1) * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves]
@@ -185,7 +207,7 @@ def _pairs(array: Array, axis: int) -> Array:
     return low | high << 16
 
 
-def _scratch(step: layout.Layout, schedule: plan.Plan, backward: bool) -> Scratch:
+def _scratch(step: layout.Layout, schedule: plan.Plan) -> Scratch:
     def area(rows: int, pitch: int) -> jax.ShapeDtypeStruct:
         """Rounded up, so that no two workers share a cache line."""
         return _array(
@@ -194,12 +216,14 @@ def _scratch(step: layout.Layout, schedule: plan.Plan, backward: bool) -> Scratc
 
     rows, entries, pitch = schedule.block_rows, schedule.block_rows * schedule.window, step.memory.pitch
     return Scratch(
-        state=area(rows, pitch("state")),
+        state=area(rows * (len(Slot) if step.backward else Slot.D_STATE), pitch("state")),
         step=area(rows, pitch("step")),
         window=area(entries, pitch("window")),
+        fixed=area(1, pitch("fixed")),
         inputs=area(entries, schedule.in_pitch),
-        real=area(rows, 8),
-        d_state=area(rows, pitch("state")) if backward else None,
+        entries=area(entries, 8 * len(RECORD)),
+        starts=area(schedule.window + 1, 8),
+        latest=area(rows, 8),
     )
 
 

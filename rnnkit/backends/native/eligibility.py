@@ -9,27 +9,39 @@ import numpy as np
 from jax.dtypes import issubdtype, prng_key
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
-from rnnkit.backends.interface import Recurrence, StepMasks, spread_over_rows
+from rnnkit.backends import reference
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks
 from rnnkit.backends.native import calls
 from rnnkit.backends.native.codegen import layout
 from rnnkit.backends.native.host import Unsupported
-from rnnkit.cells import State, Weights
+from rnnkit.cells import Weights
 
 
 @functools.lru_cache(1024)
 def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     """What the kernels lack for the cell, in either pass."""
-    cell = recurrence.cell
-    types = {
-        name: jax.ShapeDtypeStruct(weight.shape, np.float32)
-        for name, weight in cell.weights(in_features).items()
-        if recurrence.use_bias or weight.role != "bias"
-    }
+    if recurrence.spatial_shape:
+        return "the kernels have no spatial axes and no convolution"
+    cell, found = recurrence.cell, []
+
+    def sort(params: Weights) -> Any:
+        found[:] = recurrence.with_weights(dict(cell.arrange(params)))
+        return found[1]
+
+    def operands(rows: int) -> Operands:
+        state = {name: _array(rows, form.width) for name, form in recurrence.forms.items()}
+        sides = tuple(_array(rows, width) for width in cell.side_features().values())
+        return Operands(*weights, state, None, _array(rows, in_features), sides)
+
+    declared = cell.weights(in_features).items()
     try:
-        weights = jax.eval_shape(lambda weights: dict(cell.arrange(weights)), types)
+        weights = jax.eval_shape(
+            sort, {n: _array(*w.shape) for n, w in declared if recurrence.use_bias or w.role != "bias"}
+        )
+        recurrence = found[0]
         # A kernel outlasts the transforms around its first use, so it must not read the size of their axes.
         two_rows, three_rows = calls.outside_transforms(
-            lambda: [_constants(recurrence, weights, rows) for rows in (2, 3)]
+            lambda: [_constants(recurrence, operands(n)) for n in (2, 3)]
         )
     except Exception as error:  # If the cell is at fault, the portable scan raises this for the call itself.
         return f"the cell cannot be traced on its own: {error}"
@@ -39,25 +51,22 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     # A kernel is written from a trace of two rows, and then runs any number of them.
     if [np.unique(a).tobytes() for a in two_rows] != [np.unique(a).tobytes() for a in three_rows]:
         return "the cell's result depends on the number of rows in the batch"
-    shapes = {name: weight.shape for name, weight in weights.items()}
-    signature = calls.signature(recurrence, shapes, bool(recurrence.zoneout_rate and recurrence.draws_masks))
+    if any(weight.dtype != np.float32 for weight in jax.tree.leaves(weights)):
+        return "the cell arranges its weights in another type than float32"
+    masks = StepMasks(
+        None, None, zoneout_keep={} if recurrence.zoneout_rate and recurrence.draws_masks else None
+    )
+    signature = calls.signature(recurrence, jax.tree.map(lambda t: _array(1, *t.shape), operands(1)), masks)
     try:
-        layout.forward(signature, True), layout.backward(signature)
+        layout.forward(signature, False, True)
+        layout.backward(signature, False, (True,) * len(signature.raw), False)
     except Unsupported as error:
         return str(error)
     return None
 
 
-def _constants(recurrence: Recurrence, weights: Weights, rows: int) -> list[Any]:
-    """The numbers that are written into the cell's step, when it is traced for so many rows."""
-
-    def step(weights: Weights, state: State, products: jax.Array) -> State:
-        ops = PlainOps(recurrence.matmul, weights)
-        vectors = spread_over_rows(
-            {n: w for n, w in weights.items() if w.ndim == 1 and n != "bias"}, products
-        )
-        inputs = recurrence.prepare(recurrence.split_gates(products), vectors, ops)
-        return recurrence.advance(state, inputs, vectors, None, StepMasks(None, None), ops)
+def _constants(recurrence: Recurrence, operands: Operands) -> list[Any]:
+    """The numbers that are written into the cell's step, when it is traced for these types."""
 
     def literals(jaxpr: Jaxpr) -> Iterator[Any]:
         for equation in jaxpr.eqns:
@@ -65,8 +74,9 @@ def _constants(recurrence: Recurrence, weights: Weights, rows: int) -> list[Any]
             for inner in jaxprs_in_params(equation.params):
                 yield from literals(inner)
 
-    widths = recurrence.cell.state_features(), weights["kernel"].shape[1]
-    traced = jax.make_jaxpr(step)(
-        weights, *jax.tree.map(lambda width: jax.ShapeDtypeStruct((rows, width), np.float32), widths)
-    )
+    traced = jax.make_jaxpr(functools.partial(reference.step, recurrence))(operands, StepMasks(None, None))
     return [*traced.consts, *literals(traced.jaxpr)]
+
+
+def _array(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, np.float32)

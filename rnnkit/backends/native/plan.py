@@ -27,10 +27,13 @@ class Sizes(NamedTuple):
     steps: int
     rows: int
     in_features: int
-    gates: int
-    """The columns of the input kernel."""
+    """The rows of the input kernel, or 0 without one."""
+    units: int
+    """The numbers that a step's elementwise work takes in, besides the state."""
+    windowed: int
+    """The elements of the matrices that multiply a whole window at once, such as the input kernel."""
     recurrent: int
-    """The elements of the matrices that one step multiplies by."""
+    """The elements of the matrices that multiply at each step."""
 
 
 class Plan(NamedTuple, Generic[N]):
@@ -47,15 +50,13 @@ class Plan(NamedTuple, Generic[N]):
     """The tasks for each member in the first and last phase."""
     packs_kernel: N
     packs_matrices: N
-    """Whether the input kernel, and whether the step's matrices, are packed or read where they are."""
+    """Whether the windows' matrices, and whether the step's, are packed or read where they are."""
     groups: N
     """Row r belongs to group r % groups, which balances a batch that is sorted by length."""
     block_rows: N
     """A group runs this many rows at a time."""
     window: N
     """The steps whose inputs are projected at once, or whose weight gradients are formed at once."""
-    interval: N
-    """The steps between the states that the forward pass keeps. It is the backward pass's window."""
     steps: N
     rows: N
     in_features: N
@@ -68,7 +69,7 @@ class Plan(NamedTuple, Generic[N]):
 
 
 def interval(sizes: Sizes, cores: int) -> int:
-    """The backward pass's window. To save memory it covers a quarter of the steps, where that is cheap.
+    """The window of training. To save memory it covers a quarter of the steps, where that is cheap.
 
     Each window reads and writes all weight gradients, so large matrices need long ones.
     """
@@ -81,7 +82,7 @@ def interval(sizes: Sizes, cores: int) -> int:
 def make(
     sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major: bool, reverse: bool
 ) -> Plan[int]:
-    members, steps, rows, in_features, _, _ = sizes
+    members, steps, rows, in_features, *_ = sizes
     workers, groups, block_rows = _split(sizes, cores, backward)
     parts = math.ceil(workers / members)
     packs_kernel, packs_matrices = _packing(sizes, interval * block_rows if backward else None)
@@ -97,8 +98,7 @@ def make(
         packs_matrices=int(packs_matrices),
         groups=groups,
         block_rows=block_rows,
-        window=interval if backward else min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),
-        interval=interval,
+        window=interval or min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),
         steps=steps,
         rows=rows,
         in_features=in_features,
@@ -110,7 +110,7 @@ def make(
 
 
 def _packing(sizes: Sizes, backward_entries: int | None) -> tuple[bool, bool]:
-    """Whether the input kernel, and whether the step's matrices, are used often enough to repay a copy.
+    """Whether the windows' matrices, and whether the step's, are used often enough to repay a copy.
 
     A large copy costs more for each element, because its pages are new. With a few rows, reading the matrix
     bounds a product, and a copy gains little.
@@ -127,7 +127,7 @@ def _packing(sizes: Sizes, backward_entries: int | None) -> tuple[bool, bool]:
 def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     """The workers, the groups of each member, and the rows of a block."""
     # A gate's activation takes about as long as 32 multiply-adds, and a lone row as long as three.
-    per_row = sizes.recurrent + (sizes.in_features + 32) * sizes.gates
+    per_row = sizes.recurrent + sizes.windowed + 32 * sizes.units
     work = sizes.members * sizes.steps * max(sizes.rows, 3) * per_row * (2 if backward else 1)
     workers = max(1, min(cores, work // _WORTH_A_THREAD))
     # Workers without a group help with the columns of each matmul, and so read only their part of a matrix.
@@ -135,6 +135,7 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // (_BLOCK_ROWS if is_wide else 1)))
     rows = math.ceil(sizes.rows / groups)
     # A helper would only wait, unless a step's matmul or the projection of a window is worth sharing.
-    largest = max(max(rows, 3) * sizes.recurrent, _FORWARD_ENTRIES * sizes.in_features * sizes.gates // 4)
+    in_window = sizes.windowed // 4 if sizes.recurrent else per_row
+    largest = max(max(rows, 3) * sizes.recurrent, _FORWARD_ENTRIES * in_window)
     workers = min(workers, sizes.members * groups * max(1, largest // WORTH_A_HELPER))
     return workers, groups, math.ceil(rows / math.ceil(rows / (_WIDE_BLOCK_ROWS if is_wide else _BLOCK_ROWS)))

@@ -20,25 +20,30 @@ from jaxtyping import PyTree
 
 from rnnkit.backends import reference
 from rnnkit.backends.autodiff.linear_call import linear_call
-from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
+from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks, with_zeroed_padding
 from rnnkit.backends.native import primitives
 from rnnkit.backends.native.primitives import Pass, backward_p, forward_p
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
+    # To return the states of padding, the kernels compute on it as a scan does.
+    return (with_zeroed_padding(_run) if recurrence.return_states else _run)(recurrence, operands, masks)
+
+
+def _run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
     """Brings any batch axes to one and adds the axis of members, as the primitives want, and back."""
-    batch_shape, time_major = operands.state["h"].shape[:-1], recurrence.time_axis == 0
+    batch_shape, time_major = operands.some_state.shape[:-1], recurrence.time_axis == 0
     rows, steps = math.prod(batch_shape), operands.xs.shape[recurrence.time_axis]
 
     def reshaped(tree: PyTree[Array], *leading: int) -> PyTree[Array]:
         return jax.tree.map(lambda array: array.reshape(*leading, array.shape[-1]), tree)
 
     state, reset_to = reshaped((operands.state, operands.reset_to), rows)
-    xs = reshaped(operands.xs, *((steps, rows) if time_major else (rows, steps)))
+    xs, sides = reshaped((operands.xs, operands.sides), *((steps, rows) if time_major else (rows, steps)))
     masks = jax.tree.map(
         lambda array: array.reshape(steps, rows, *array.shape[1 + len(batch_shape) :]), masks
     )
-    arguments = operands._replace(state=state, reset_to=reset_to, xs=xs), masks
+    arguments = operands._replace(state=state, reset_to=reset_to, xs=xs, sides=sides), masks
     recurrence = dataclasses.replace(recurrence, time_axis=int(not time_major))
     (final, outputs), _ = primitives.forward(recurrence, *jax.tree.map(lambda array: array[None], arguments))
     return reshaped(final, *batch_shape), reshaped(outputs, *operands.xs.shape[:-1])
@@ -103,7 +108,11 @@ def _batch_forward(axis: Any, arrays: Sequence[Array], dims: Any, *, this: Pass)
     if not mapped or axis.size == 0 or mapped & set(jax.tree.leaves(operands[:4])):
         return _batch_as_members(forward_p, axis, arrays, dims, this=this)
     arrays, in_xs = list(arrays), 2 - this.recurrence.time_axis
-    for tree, at in ((operands.state, operands.reset_to), 1), (masks, 2), (operands.xs, in_xs):
+    for tree, at in (
+        ((operands.state, operands.reset_to), 1),
+        (masks, 2),
+        ((operands.xs, operands.sides), in_xs),
+    ):
         for index in jax.tree.leaves(tree):
             lanes = _with_lanes_at(at, arrays[index], dims[index])
             sizes = axis.size, lanes.shape[at + 1]
@@ -139,10 +148,10 @@ def _prune_forward(read: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn |
 
 
 def _prune_backward(read: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """The gradient of a weight or of the inputs is formed only if something reads it."""
+    """The gradient of anything but the state is formed only if something reads it."""
     equation, this = rest[-1], rest[-1].params["this"]
     operands = this.tree.unflatten(range(this.tree.num_leaves))[0]
-    always = jax.tree.leaves((operands.state, operands.reset_to))
+    always = jax.tree.leaves(operands.state)
     results = zip(itertools.compress(itertools.count(), this.wanted), equation.outvars, read, strict=False)
     kept = {index: var for index, var, is_read in results if is_read or index in always}
     this = dataclasses.replace(this, wanted=tuple(index in kept for index in range(len(this.wanted))))

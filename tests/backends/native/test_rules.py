@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -53,6 +54,9 @@ TRANSCENDENTAL = {
     "expm1": (jnp.expm1, np.expm1),
     "log": (jnp.log, np.log),
     "log1p": (jnp.log1p, np.log1p),
+    "sin": (jnp.sin, np.sin),
+    "cos": (jnp.cos, np.cos),
+    "erf": (lax.erf, scipy.special.erf),
     "sqrt": (jnp.sqrt, np.sqrt),
     "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x)),
 }
@@ -141,11 +145,18 @@ GROUPS = {
         "exponentials": lambda x: jnp.exp(x) + jnp.expm1(-x),
         "logarithms": lambda x: jnp.log(abs(x)) + jnp.log1p(x * x),
         "activations": lambda x: jnp.tanh(x) + jax.nn.sigmoid(x) + jax.nn.softplus(x) + jax.nn.gelu(x),
+        "waves": lambda x: jnp.sin(9 * x) + jnp.cos(x) + lax.erf(x) + jax.nn.gelu(3 * x, approximate=False),
         "bounds": lambda x: jnp.maximum(x, swapped(x)) + jnp.minimum(x, 0.3) + lax.clamp(-0.5, x, 0.7),
         "steps": lambda x: x * (jnp.sign(x) + jnp.floor(x) + 2 * jnp.ceil(x)),
         "logic": lambda x: jnp.where((x > 0) & ~(x >= 1) | ((x < -1) ^ (swapped(x) <= 0)), x, x * x),
         "identities": lambda x: checkpoint_name(jnp.copy(x), "x") * lax.stop_gradient(x),
         "barrier": lambda x: jnp.multiply(*lax.optimization_barrier((x, swapped(x)))),
+    },
+    "complex numbers": {
+        "product": lambda x: ((z := lax.complex(x, swapped(x))) * z.conj() * (z - 2j)).imag,
+        "quotient": lambda x: (x / (z := x + 1j * swapped(x)) + z**3 - (z + 9) ** -2).real,
+        "size": lambda x: abs(1e-25 * (z := lax.complex(x, swapped(x)))) * 1e25 + abs(jnp.exp(-z) + 5),
+        "moved": lambda x: jnp.where(x > 0, swapped(x * 1j + 1), (x + 2j).sum(-1, keepdims=True)).imag,
     },
     "moves": {
         "flip": lambda x: jnp.flip(x, -1) * x,
@@ -211,7 +222,7 @@ def test_a_value_that_is_read_along_very_many_paths():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (jnp.sin, "no rule for the primitive"),
+        (jnp.arctan, "no rule for the primitive"),
         (lambda x: x - x.max(0, keepdims=True), "mixes the rows"),
         (lambda x: x.astype(jnp.int32).astype(x.dtype), "int32"),
         (lambda x: jnp.flip(x, -1), "one by one"),

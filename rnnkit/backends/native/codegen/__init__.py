@@ -4,7 +4,8 @@
 |---|---|
 | `builder`, `compiler` | Writing IR from Python; turning it into machine code for this processor |
 | `ffi`, `threads`, `matmul` | The library that all kernels share: XLA's API and pool; the matmul |
-| `expressions`, `elementwise`, `stages` | From a step program to vector loops over one row |
+| `tracing` | The step program, and which of its matmuls wait for the state |
+| `expressions`, `complex`, `elementwise`, `stages` | From that program to vector loops over one row |
 | `layout` | The order of a step's loops and matmuls, and where their arrays lie |
-| `rows`, `forward`, `backward` | The loops over rows and time around those |
+| `kernel`, `windows`, `forward`, `backward` | The tasks, and the loops over rows and time |
 """

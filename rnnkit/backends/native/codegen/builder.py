@@ -269,14 +269,25 @@ class Code:
         limit = self.splat(self.emit.trunc(self.raw(count), INT32), lanes)
         return self.emit.icmp_signed("<", ir.VectorType(INT32, lanes)([*range(lanes)]), limit)
 
-    def each_vector(self, length: Integer, lanes: int, body: Callable[[Int, Any], None]) -> None:
-        """Calls `body(first element, mask)` for whole vectors with no mask, and then for any rest."""
+    def each_vector(
+        self,
+        length: Integer,
+        lanes: int,
+        body: Callable[[Int, Any], None],
+        span: tuple[Int, Int] | None = None,
+    ) -> None:
+        """Calls `body(first element, mask)` for whole vectors with no mask, and then for any rest.
+
+        With `span`, only those from its start to its end. Each is a multiple of `lanes`, or the length.
+        """
         rest, known = length % lanes, isinstance(length, int)
         if not known or length >= lanes:
-            with self.loop(0, length - rest, lanes) as first:
+            start, stop = (span[0], self.minimum(span[1], length - rest)) if span else (0, length - rest)
+            with self.loop(start, stop, lanes) as first:
                 body(first, None)
         if not known or rest:
-            with contextlib.nullcontext() if isinstance(rest, int) else self.when(rest):
+            wanted = span[1] == length if span else rest
+            with contextlib.nullcontext() if isinstance(wanted, int) else self.when(wanted):
                 body(Int(self, self.raw(length - rest)), self.first_lanes(rest, lanes))
 
     def add_floats(self, to: Int, first: Int, second: Int, length: Integer) -> None:

@@ -18,6 +18,11 @@ from rnnkit.backends.native.codegen.builder import FLOAT, INT32, Code, suffix
 _EXPM1 = 0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997, 1.0
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# With t = 1 / (1 + x / 2), the fit of log(erfc(x) * exp(x * x) / t) in powers of t - 1/2, for x up to 10.5.
+_ERFC = [0.14879115, -0.03228707, -0.26209915, 0.10898543, 0.27924228]
+_ERFC += [-0.15766443, -0.3750575, 0.1893663, 1.3452854, -0.67179406]
+_ONE_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041F  # Times 2**197.
+_DOUBLE = ir.DoubleType()
 _ROUNDER = 1.5 * 2**23 + 127  # Adding this rounds to an integer, and leaves that plus 127 in the low bits.
 
 
@@ -34,7 +39,7 @@ class Vector:
     """Floats, 32-bit integers or booleans of the generated code."""
 
     def __init__(self, code: Code, value: ir.Value) -> None:
-        self.code, self.value, self.is_float = code, value, value.type.element == FLOAT
+        self.code, self.value, self.is_float = code, value, value.type.element in (FLOAT, _DOUBLE)
 
     __add__ = __radd__ = _method("fadd")
     __mul__ = __rmul__ = _method("fmul")
@@ -135,6 +140,34 @@ def _log1p(x: Vector) -> Vector:
     return _log(whole) + x.like(0).replace((whole > 0) & (whole < math.inf), lost)
 
 
+def _sine(x: Vector, phase: float) -> Vector:
+    """`sin(x + phase * pi)`. A float times 28 bits of 1 / pi is exact as a double, as is its remainder."""
+
+    def modulo_two(y: Vector) -> Vector:
+        return y - 2 * (y * 0.5).call("rint")
+
+    wide = x.convert("fpext", _DOUBLE)
+    parts = (math.ldexp(_ONE_OVER_PI & ((2**28 - 1) << shift), -197) for shift in range(168, -1, -28))
+    half_turns = sum((modulo_two(wide * part) for part in parts), wide.like(phase))
+    whole = half_turns.call("rint")
+    rest = (half_turns - whole) * math.pi * (1 - 2 * modulo_two(whole).call("fabs"))
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6, -1, -1)]
+    return (rest * _polynomial(rest * rest, series)).convert("fptrunc", FLOAT)
+
+
+def _erfc(x: Vector) -> Vector:
+    size = x.call("fabs").clip(None, 10.5)
+    t, square = 1 / size.fma(0.5, 1), _negate(size * size)
+    tail = t * _exp(_polynomial(t - 0.5, _ERFC) - size.fma(size, square)) * _exp(square)
+    return tail.replace(x < 0, 2 - tail)
+
+
+def _erf(x: Vector) -> Vector:
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(10, -1, -1)]
+    size = x.call("fabs")
+    return (1 - _erfc(size)).call("copysign", x).replace(size < 1, x * _polynomial(x * x, series))
+
+
 def _round_to_bfloat16(x: Vector) -> Vector:
     bits = x.reinterpret()
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).reinterpret().replace(x.differs(x), x)
@@ -168,6 +201,10 @@ RULES: dict[str, Callable[..., Vector]] = {
     "log1p": _log1p,
     "logistic": _sigmoid,
     "tanh": _tanh,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 0.5),
+    "erf": _erf,
+    "erfc": _erfc,
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,
@@ -180,12 +217,13 @@ RULES: dict[str, Callable[..., Vector]] = {
     "xor": operator.xor,
     "not": lambda x: x ^ 1,
     "select_n": lambda where, if_false, if_true: if_false.replace(where, if_true),
-    # These four are conversions, not primitives of JAX.
+    # The rest are no primitives of JAX.
+    "larger_size": lambda x, y: x.call("fabs").call("maximum", y.call("fabs")).call("maximum", 2.0**-126),
     "to_float": lambda x: x.convert("uitofp", FLOAT),
     "pair": _pair,
     "bfloat16": _round_to_bfloat16,
     "float16": lambda x: x.convert("fptrunc", ir.HalfType()).convert("fpext", FLOAT),
 }
 COSTS = dict.fromkeys(("exp", "expm1", "log", "log1p", "logistic", "tanh"), 16)
-COSTS |= {"div": 4, "sqrt": 4, "rsqrt": 8}
+COSTS |= {"div": 4, "sqrt": 4, "rsqrt": 8} | dict.fromkeys(("sin", "cos", "erf", "erfc"), 64)
 """Roughly, in instructions. Any other rule counts as one."""

@@ -22,6 +22,7 @@ _MOST_PIECES = 256
 _DEEPEST = 200  # Expressions are walked recursively, so Python's stack bounds their depth.
 _OTHER_ROW = "other row"
 CONSTANTS = "constants"
+_WEIGHTS = CONSTANTS, "bias", "vectors"
 
 
 class Place(NamedTuple):
@@ -47,6 +48,8 @@ class Expression:
     is_bool: bool
     is_uniform: bool
     """Whether all its elements are equal."""
+    is_fixed: bool
+    """Whether it is an elementwise function of the weights alone."""
     cost: int
     """Roughly the instructions for one element. An operand counts once for each path to it."""
     depth: int
@@ -79,7 +82,7 @@ def _pad(array: np.ndarray, filler: np.ndarray, padding_config: Any) -> np.ndarr
 
 
 # Primitives that only move elements, as NumPy functions. They are applied to the elements' indices.
-_MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
     "pad": _pad,
@@ -92,7 +95,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "transpose": lambda array, permutation: array.transpose(permutation),
     "unstack": lambda array, axis: list(np.moveaxis(array, axis, 0)),
 }
-_IDENTITIES = "copy", "name", "optimization_barrier", "pvary", "reshard", "squeeze", "stop_gradient"
+IDENTITIES = "copy", "name", "optimization_barrier", "pvary", "reshard", "squeeze", "stop_gradient"
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 _ON_BOOLEANS = "and", "or", "xor", "not", "select_n"
 
@@ -135,10 +138,10 @@ class Expressions:
         return self.map("pair", *(self._gather(pieces + self._number(0.0, 1), half) for half in halves))
 
     def constant(self, value: Value) -> Pieces:
-        numbers, is_bool = np.asarray(value.constant).ravel(), value.type.dtype == bool
-        if numbers.dtype.kind == "c":
-            raise Unsupported("the kernels have no complex numbers")
-        floats = numbers.astype(np.float32)
+        return self.numbers(value.constant, is_bool=value.type.dtype == bool)
+
+    def numbers(self, array: Any, *, is_bool: bool = False) -> Pieces:
+        floats = np.asarray(array).ravel().astype(np.float32)
         if len(set(floats.view(np.int32))) == 1:
             return [(floats.size, self._make("number", (), float(floats[0]).hex(), is_bool))]
         pieces = [(floats.size, self._make("load", (), Place(CONSTANTS, len(self.constants)), False))]
@@ -149,21 +152,21 @@ class Expressions:
         name, params = equation.primitive.name, equation.params
         given: list[Any] = [atom.aval for atom in equation.invars]
         made: list[Any] = [var.aval for var in equation.outvars]
-        if name in _IDENTITIES:
+        if name in IDENTITIES:
             return list(operands) if equation.primitive.multiple_results else operands[0]
         if not all(array.size for array in given + made):
             raise Unsupported("the cell has an array of no elements")
-        if name in _MOVES:
+        if name in MOVES:
             starts = itertools.accumulate((array.size for array in given), initial=0)
             indices = [
                 start + np.arange(a.size).reshape(a.shape) for start, a in zip(starts, given, strict=False)
             ]
-            moved, source = _MOVES[name](*indices, **params), [*itertools.chain(*operands)]
+            moved, source = MOVES[name](*indices, **params), [*itertools.chain(*operands)]
             many = equation.primitive.multiple_results
             return [self._gather(source, index) for index in moved] if many else self._gather(source, moved)
         # Other types pass only as constants on their way to float32.
         computed = made if name == "convert_element_type" else given + made
-        if others := {str(array.dtype) for array in computed} - {"float32", "bool"}:
+        if others := {str(array.dtype) for array in computed} - {"float32", "complex64", "bool"}:
             raise Unsupported(f"the cell computes {name} in {others.pop()}, and the kernels only in float32")
         is_bool, takes_bool = made[0].dtype == bool, any(array.dtype == bool for array in given)
         if name == "convert_element_type":
@@ -176,12 +179,17 @@ class Expressions:
             return self._power(operands[0], params["y"], made[0].size)
         if name not in RULES or (takes_bool and name not in _ON_BOOLEANS) or len(operands) > 3:
             raise Unsupported(f"the kernels have no rule for the primitive {name}")
-        indices = [np.broadcast_to(np.arange(a.size).reshape(a.shape), made[0].shape) for a in given]
-        spread = [
-            x if a.shape == i.shape else self._gather(x, i)
-            for x, a, i in zip(operands, given, indices, strict=True)
+        return self.map(name, *self.broadcast(equation, operands), is_bool=is_bool)
+
+    def broadcast(self, equation: Any, operands: Sequence[Pieces]) -> list[Pieces]:
+        """The operands of an elementwise primitive, in the shape of its result."""
+        shape, given = equation.outvars[0].aval.shape, (atom.aval for atom in equation.invars)
+        return [
+            x
+            if a.shape == shape
+            else self._gather(x, np.broadcast_to(np.arange(a.size).reshape(a.shape), shape))
+            for x, a in zip(operands, given, strict=True)
         ]
-        return self.map(name, *spread, is_bool=is_bool)
 
     def _number(self, value: float, size: int) -> Pieces:
         return [(size, self._make("number", (), value.hex(), False))]
@@ -251,9 +259,11 @@ class Expressions:
                 raise Unsupported(f"the cell or its derivative has a chain of over {_DEEPEST} operations")
             is_uniform = operation != "load" and all(x.is_uniform for x in operands)
             is_uniform |= operation == "reduce"
-            cost = COSTS.get(operation, 1) + sum(x.cost for x in operands)
-            cost = 0 if is_uniform or not operands else cost
             own = frozenset([detail.area] if isinstance(detail, Place) else [])
+            is_fixed = operation != "reduce" and all(x.is_fixed for x in operands)
+            is_fixed &= all((area[0] if isinstance(area, tuple) else area) in _WEIGHTS for area in own)
+            cost = COSTS.get(operation, 1) + sum(x.cost for x in operands if is_fixed or not x.is_fixed)
+            cost = 0 if is_uniform or not operands else cost
             areas = own.union(*(x.areas for x in operands))
-            self._known[key] = Expression(*key, is_uniform, cost, depth, areas)
+            self._known[key] = Expression(*key, is_uniform, is_fixed, cost, depth, areas)
         return self._known[key]

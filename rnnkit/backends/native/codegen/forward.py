@@ -1,73 +1,43 @@
-"""The forward kernel. It projects the real steps of a window at once, then steps through the window."""
+"""The forward kernel. For each window it does at once all that needs no state, such as the projection of the
+inputs. Then it steps through the window, and lastly does at once all that only the outputs need.
+"""
 
 from typing import Any
 
+from rnnkit.backends.interface import OUTPUT
 from rnnkit.backends.native.codegen import matmul
-from rnnkit.backends.native.codegen.builder import Int, Variable
-from rnnkit.backends.native.codegen.rows import Kernel, Row
+from rnnkit.backends.native.codegen.builder import Int
+from rnnkit.backends.native.codegen.windows import Slot, WindowKernel
 
 
-class ForwardKernel(Kernel):
+class ForwardKernel(WindowKernel):
     """Takes `(operands, masks)`. Gives the results, and None or what the backward pass needs."""
 
     backward = False
 
     def run_group(self, arguments: Any, results: Any) -> None:
-        code, plan = self.code, self.plan
+        code, plan, layout = self.code, self.plan, self.layout
         (final, outputs), kept = self.of_member(results)
-        self._outputs = self.layout.signature.recurrence.output_parts(outputs)
         residuals, checkpoints = kept or (None, {})
-        with self.each_block():
-            with self.each_row() as row:
-                self.load_state(self.area("state", row.local), self.operands.state, row.number)
-            next_checkpoint = Variable(code, 0)
+        self.begin(residuals, "outputs", outputs)
+        with self.each_row_block():
+            self.load_states(Slot.STATE, self.operands.state)
             with code.loop(0, plan.steps, plan.window) as start:
-                stop, entry = code.minimum(start + plan.window, plan.steps), Variable(code, 0)
-                self._project(start, stop)
-                with code.loop(start, stop) as step:
-                    if kept:
-                        with code.when(step == next_checkpoint.value):
-                            self._keep_states(checkpoints, step)
-                            next_checkpoint.value = step + plan.interval
-                    count = self._select(step)
-                    self.run_step(step, count, entry.value, self.scratch.state, residuals, self._outputs)
-                    entry.value += count
-            with self.each_row() as row:
-                self.store_state(self.area("state", row.local), final, row.number)
+                stop = code.minimum(start + plan.window, plan.steps)
+                self.store_states(Slot.STATE, checkpoints, start)
+                entries = self.list_entries(start, stop, [self.sequences["outputs", OUTPUT]])
+                with code.when(entries):
+                    if self.operands.kernel is not None:
+                        self._project(entries)
+                    self.run_at_once(layout.before, 0, entries)
+                    self.run_in_order(layout.during, start, stop, entries)
+                    self.run_at_once(layout.after, 0, entries)
+                self.end_in(Slot.STATE)
+            self.store_states(Slot.STATE, final)
 
-    def _project(self, start: Int, stop: Int) -> None:
-        code, entries = self.code, Variable(self.code, 0)
-
-        def gather() -> None:
-            self.gather_input(row, entries.value, 4 * self.terms_and_columns("kernel")[0])
-            entries.value += 1
-
-        with code.loop(start, stop) as step, self.each_row(step) as row:
-            self.real_or_padding(row, gather)
-        inputs = matmul.Left(self.scratch.inputs, self.plan.in_pitch)
-        out = matmul.Result(self.scratch.window, self.layout.memory.pitch("window"))
-        self.multiply("kernel", entries.value, inputs, out)
-
-    def _keep_states(self, checkpoints: dict[str, Int], step: Int) -> None:
-        with self.each_row() as row:
-            self.store_state(self.area("state", row.local), checkpoints, self.checkpoint_index(row, step))
-
-    def _select(self, step: Int) -> Int:
-        """Applies the resets, writes the outputs of padding, and gives the number of rows left to run."""
-        count = Variable(self.code, 0)
-        with self.each_row(step) as row:
-            self.reset(row)
-            state = self.area("state", row.local)
-            self.real_or_padding(
-                row,
-                lambda: self.copy_state(self.select_real(row, count), state),
-                lambda: self._skip(row, state),
-            )
-        return count.value
-
-    def _skip(self, row: Row, state: Int) -> None:
-        if self.layout.signature.recurrence.return_states:
-            self.store_state(state, self._outputs, self.sequence_index(row))
-        else:
-            size = 4 * self.layout.widths["h"]
-            self.code.clear(self._outputs["h"] + self.sequence_index(row) * size, size)
+    def _project(self, entries: Int) -> None:
+        self.copy_inputs(entries, self.operands.xs, 4 * self.terms_and_columns("kernel")[0], gather=True)
+        out = matmul.Result(
+            self.scratch.window + 4 * self.layout.projection.offset, self.layout.memory.pitch("window")
+        )
+        self.multiply("kernel", entries, matmul.Left(self.scratch.inputs, self.plan.in_pitch), out)

@@ -1,42 +1,34 @@
-"""Lays a step program out in memory, as the stages and matmuls of a forward or a backward step.
+"""Lays a step program out in memory, as the stages and matmuls of a forward or a backward pass.
 
-Each row has these areas, besides the call's own arrays:
+Work that does not have to wait for the loop over time runs before or after it, on a whole window at once.
+Each step of a row has these areas, besides the call's own arrays:
 
 | Area | Holds | Lasts for |
 |---|---|---|
-| "state" | The state, or its cotangent | All steps |
-| "window" | What a window's large matmuls write or read | A window |
+| "previous", "next" | The state before and after the step | Until it is read |
+| "d_previous", "d_next" | Their cotangents | Until it is read |
 | "step" | What passes between the stages and matmuls of a step | A step |
+| "window" | What passes between the loop and the work around it | A window |
 | "residuals" | What the backward pass needs of a step | Both passes |
+| "fixed" | What depends on the weights alone. All steps share it | A task |
 """
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from rnnkit.backends.autodiff import step_program
 from rnnkit.backends.autodiff.graph import Value, Walker
-from rnnkit.backends.autodiff.step_program import Arguments
-from rnnkit.backends.interface import Recurrence, StepMasks
-from rnnkit.backends.native.codegen.expressions import Expressions, Pieces, Place
+from rnnkit.backends.autodiff.step_program import Dot
+from rnnkit.backends.interface import OUTPUT
+from rnnkit.backends.native.codegen import tracing
+from rnnkit.backends.native.codegen.complex import ComplexExpressions
+from rnnkit.backends.native.codegen.expressions import Pieces, Place
 from rnnkit.backends.native.codegen.stages import Memory, Stage
+from rnnkit.backends.native.codegen.tracing import Signature, reads, width
 from rnnkit.backends.native.host import Unsupported
 from rnnkit.core.precision import Matmul
-
-
-class Signature(NamedTuple):
-    """All that the code of a step depends on. The length, the batch and the input's width are not in it."""
-
-    recurrence: Recurrence
-    gates: int
-    """The columns of the input kernel."""
-    weights: tuple[tuple[str, tuple[int, ...]], ...]
-    """The name and shape of the bias, and of each vector and matrix."""
-    has_zoneout_masks: bool
-    paired: bool
-    """Whether the rows and matrices of all products but the weight gradients are pairs of bfloat16."""
 
 
 class Product(NamedTuple):
@@ -47,41 +39,83 @@ class Product(NamedTuple):
     result: Place
 
 
-class Layout:
-    """What the two passes share."""
+Work = list[Stage | Product]
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature, self.shapes = signature, dict(signature.weights)
-        self.program, self.residuals = _trace(signature)
-        self.residual_size = sum(_width(value) for value in self.residuals)
-        self.widths = signature.recurrence.cell.state_features()
-        self.memory, self.expressions = Memory(), Expressions()
-        self.state = self._allocate_state("state")
+
+class Layout:
+    """What the two passes share.
+
+    Args:
+        can_pair: Whether the layer is in bfloat16, and the processor multiplies pairs of those.
+    """
+
+    backward: bool
+    before: Work
+    during: Work
+    after: Work
+    setup: Stage
+    """Computes the "fixed" area."""
+    lasting_state: Place | None
+    """Where each step leaves its state in "window", if anything but the next step reads it."""
+
+    def __init__(self, signature: Signature, can_pair: bool) -> None:
+        self.signature, self.step = signature, tracing.trace(signature)
+        self.paired = can_pair and not self.step.blocks
+        """Whether the rows and matrices of all products but the weight gradients are pairs of bfloat16."""
+        self.recurrent = {dot.name for dot in self.step.recurrent}
+        self.residual_size = sum(map(width, self.step.residuals))
+        self.widths = {name: form.width for name, form in signature.recurrence.forms.items()}
+        self.output_width = width(self.step.program.output)
+        self.memory, self.expressions = Memory(), ComplexExpressions()
+        self.state = {name: self.memory.allocate("state", n).offset for name, n in self.widths.items()}
+        """The offset of each part in an area that holds a state."""
         self._walker = Walker(self.expressions.apply, self.expressions.constant)
-        arguments, masks = self.program.arguments, self.program.masks
+        arguments, masks = self.step.program.arguments, self.step.program.masks
+        flags: dict[Hashable, Any] = {"mask": masks.mask, "recurrent_keep": masks.recurrent_keep}
+        flags |= {("zoneout_keep", name): keep for name, keep in (masks.zoneout_keep or {}).items()}
+        flags = {area: value for area, value in flags.items() if value is not None}
+        self.flags = {area: width(value) for area, value in flags.items()}
+        arrays = flags | {("vectors", name): vector for name, vector in arguments.vectors.items()}
+        for area, value in (arrays | {("raw", n): raw for n, raw in enumerate(arguments.raw)}).items():
+            self._give([value], Place(area))
         self._give(arguments.bias or (), Place("bias"))
-        for name, vector in arguments.vectors.items():
-            self._give([vector], Place(("vectors", name)))
-        self._give(jax.tree.leaves(masks.recurrent_keep), Place("recurrent_keep"))
-        for name, keep in (masks.zoneout_keep or {}).items():
-            self._give([keep], Place(("zoneout_keep", name)))
+        self._give_state(arguments.state, Place("previous"))
         self._writes: dict[tuple[Any, ...], Place] = {}
         self._pending: list[tuple[Pieces, Place]] = []
 
-    def _allocate_state(self, area: str) -> dict[str, Place]:
-        return {name: self.memory.allocate(area, width) for name, width in self.widths.items()}
+    def shape(self, name: str, in_features: Any) -> tuple[Any, ...]:
+        """The shape of a weight. Only the kernel's depends on `in_features`."""
+        applied = {"kernel": (in_features, self.signature.gates), "bias": (self.signature.gates,)}
+        return (applied | dict(self.signature.weights))[name]
+
+    def blocks(self, name: str) -> tuple[int, int]:
+        """The blocks and the heads of a matrix."""
+        return self.step.blocks.get(name, (1, 1))
+
+    def terms_and_columns(self, name: str, in_features: Any) -> tuple[Any, ...]:
+        """The shape of each block of a matrix, as this pass multiplies by it."""
+        rows, columns = self.shape(name, in_features)
+        terms, columns = (rows, columns // self.blocks(name)[0])[:: -1 if self.backward else 1]
+        return (terms + 1) // 2 if self.paired else terms, columns
 
     def _give(self, values: Any, place: Place) -> Place:
         """Says that these values lie one after the other from `place` on."""
         at = place
         for value in values:
-            pieces = self.expressions.stored(at, _width(value), is_bool=value.type.dtype == bool)
-            self._walker.give(value, pieces)
-            at = at.after(_width(value))
+            if value.type.dtype.kind == "c":
+                raise Unsupported("the cell hands a complex array to one of the activations of ops")
+            self._walker.give(
+                value, self.expressions.stored(at, width(value), is_bool=value.type.dtype == bool)
+            )
+            at = at.after(width(value))
         return place
 
-    def _give_state(self, values: dict[str, Value], area: str) -> dict[str, Place]:
-        return {name: self._give([values[name]], at) for name, at in self._allocate_state(area).items()}
+    def _give_state(self, values: dict[str, Value], place: Place) -> None:
+        for name, offset in self.state.items():
+            self._give([values[name]], place.after(offset))
+
+    def _allocate_state(self) -> Place:
+        return self.memory.allocate("window", self.memory.size("state"))
 
     def _row(self, values: Any) -> Pieces:
         return [piece for value in values for piece in self.expressions.first_row(self._walker(value))]
@@ -93,7 +127,7 @@ class Layout:
     def _factor(self, values: Any, matmul: Matmul, area: str) -> Place:
         """Where the rows of a product are, in the form that the matmul reads."""
         pieces = self._rounded(values, matmul)
-        return self._in_memory(self.expressions.paired(pieces) if self.signature.paired else pieces, area)
+        return self._in_memory(self.expressions.paired(pieces) if self.paired else pieces, area)
 
     def _in_memory(self, pieces: Pieces, area: str) -> Place:
         """Where an array is in an area. Unless it is there already, the next stage writes it."""
@@ -105,114 +139,124 @@ class Layout:
             self._pending.append((pieces, self._writes[key]))
         return self._writes[key]
 
-    def _write_state(self, values: dict[str, Value]) -> None:
-        self._pending += [(self._row([values[name]]), place) for name, place in self.state.items()]
+    def _write(self, values: Any, place: Place) -> None:
+        self._pending.append((self._row(values), place))
+
+    def _write_state(self, values: dict[str, Value], place: Place) -> None:
+        for name, offset in self.state.items():
+            self._write([values[name]], place.after(offset))
 
     def _stage(self, area: str) -> Stage:
         writes, self._pending = self._pending, []
         return Stage(self.memory, area, writes)
 
+    def _products(self, dots: list[Dot], area: str, factor: Callable[[Dot], Place]) -> Work:
+        """Matmuls that write to an area. One stage prepares the rows of all that wait for no other."""
+
+        def sides(dot: Dot) -> Any:
+            return (dot.d_products, (dot.d_rows,)) if self.backward else ((dot.rows,), dot.products)
+
+        work: Work = []
+        while dots:
+            missing = {value for dot in dots for value in sides(dot)[1]}
+            ready = [(dot, factor(dot)) for dot in dots if not reads(sides(dot)[0]) & missing]
+            work.append(self._stage(area))
+            for dot, source in ready:
+                results, dots = sides(dot)[1], [other for other in dots if other is not dot]
+                place = self.memory.allocate(area, sum(map(width, results)))
+                work.append(Product(dot.name, source, self._give(results, place)))
+        return work
+
 
 class Forward(Layout):
-    """A step starts from a copy of the state at the start of "step", and the projected inputs in "window"."""
+    backward = False
 
-    def __init__(self, signature: Signature, keeps_residuals: bool) -> None:
-        super().__init__(signature)
-        program, self.work = self.program, []
-        self._give_state(program.arguments.state, "step")
-        self._give(program.arguments.inputs, self.memory.allocate("window", signature.gates))
-        for dot in program.dots:
-            rows = self._factor([dot.rows], signature.recurrence.matmul, "step")
-            products = self._give(dot.products, self.memory.allocate("step", self.shapes[dot.name][1]))
-            self.work += [self._stage("step"), Product(dot.name, rows, products)]
-        self._write_state(program.updated)
-        outputs = signature.recurrence.output_parts(signature.recurrence.outputs(program.updated))
-        self._pending += [(self._row([value]), Place(("outputs", name))) for name, value in outputs.items()]
+    def __init__(self, signature: Signature, can_pair: bool, keeps_residuals: bool) -> None:
+        super().__init__(signature, can_pair)
+        (program, residuals, early, recurrent, late, _), recurrence = self.step, signature.recurrence
+
+        def products(dots: list[Dot], area: str) -> Work:
+            return self._products(dots, area, lambda dot: self._factor([dot.rows], recurrence.matmul, area))
+
+        self.projection = self._give(
+            program.arguments.inputs, self.memory.allocate("window", signature.gates)
+        )
+        self.lasting_state, area = (self._allocate_state(), "window") if late else (None, "step")
+        self.before, self.during, self.after = products(early, "window"), products(recurrent, area), []
+        self._write_state(program.updated, Place("next"))
+        if self.lasting_state:
+            self.during.append(self._stage(area))
+            self._give_state(program.updated, self.lasting_state)
+            self.after = products(late, area)
+        for name, value in (
+            (program.updated if recurrence.return_states else {}) | {OUTPUT: program.output}
+        ).items():
+            self._write([value], Place(("outputs", name)))
         if keeps_residuals:
-            self._pending.append((self._row(self.residuals), Place("residuals")))
-        self.work.append(self._stage("step"))
+            self._write(residuals, Place("residuals"))
+        (self.after if late else self.during).append(self._stage(area))
+        self.setup = Stage.of_fixed(self.memory)
 
 
 class Backward(Layout):
-    """The states are not residuals. `replay` computes them again, from a copy at the start of "window".
+    """The states are not residuals: `replay` computes them again.
 
-    A backward step starts from the cotangent of the new state, at the start of "step".
+    Args:
+        wants_raw: Whether the cotangent of each raw input is wanted.
+        wants_reset_to: Likewise for the state that a reset restores.
     """
 
-    def __init__(self, signature: Signature) -> None:
-        super().__init__(signature)
-        program, d_arguments, self.work = self.program, self.program.d_arguments, []
-        self._give_state(program.arguments.state, "window")
-        self._give_state(program.d_updated, "step")
-        self._give(self.residuals, Place("residuals"))
-        self._write_state(program.updated)
-        matmul = signature.recurrence.matmul
-        rows = [self._in_memory(self._rounded([dot.rows], matmul), "window") for dot in program.dots]
-        self.replay = self._stage("window")
-        self.uses: list[tuple[str, Place, Place]] = []
+    backward = True
+
+    def __init__(
+        self, signature: Signature, can_pair: bool, wants_raw: tuple[bool, ...], wants_reset_to: bool
+    ) -> None:
+        super().__init__(signature, can_pair)
+        (program, residuals, early, recurrent, late, _), recurrence = self.step, signature.recurrence
+        matmul, d_arguments = recurrence.matmul, program.d_arguments
+        d_raw = {index: d for index, d in enumerate(d_arguments.raw) if wants_raw[index]}
+        needed = reads((d_arguments[:-1], d_raw, [dot.d_products for dot in program.dots]))
+
+        def products(dots: list[Dot], area: str) -> Work:
+            def factor(dot: Dot) -> Place:
+                return self._factor(dot.d_products, matmul.for_cotangents(), "window")
+
+            return self._products([dot for dot in dots[::-1] if dot.d_rows in needed], area, factor)
+
+        def rows(dot: Dot) -> Place:
+            return self._in_memory(self._rounded([dot.rows], matmul), "window")
+
+        self._give(residuals, Place("residuals"))
+        self._give([program.d_output], Place(("d_outputs", OUTPUT)))
+        self._give_state(program.d_updated, Place("d_next"))
+        for name, d_part in program.d_updated.items() if recurrence.return_states else ():
+            returned = self.expressions.stored(Place(("d_outputs", name)), self.widths[name])
+            self._walker.give(d_part, self.expressions.map("add", self._walker(d_part), returned))
+        self.lasting_state = self._allocate_state()
+        self.lasting_cotangent = self._allocate_state() if early or wants_reset_to else None
+        self._write_state(program.updated, Place("next"))
+        self.replay, area = self._stage("window"), "window" if early else "step"
+        self._give_state(program.updated, self.lasting_state)
+        self.before, self.during, self.after = products(late, "window"), products(recurrent, area), []
+        self._write_state(d_arguments.state, Place("d_previous"))
+        if early:
+            self.during.append(self._stage(area))
+            self.after = products(early, area)
+        self.uses = [
+            (d.name, rows(d), self._in_memory(self._row(d.d_products), "window")) for d in program.dots
+        ]
         """For each matmul, the name of its matrix and the two factors of that matrix's gradient."""
-        for dot, place in reversed([*zip(program.dots, rows, strict=True)]):
-            d_products = self._in_memory(self._row(dot.d_products), "window")
-            d_rows = self._give([dot.d_rows], self.memory.allocate("step", self.shapes[dot.name][0]))
-            factor = self._factor(dot.d_products, matmul.for_cotangents(), "window")
-            self.work += [self._stage("step"), Product(dot.name, factor, d_rows)]
-            self.uses.append((dot.name, place, d_products))
-        self.d_projection = self._in_memory(self._row(d_arguments.inputs), "window")
-        self.d_projection_factor = self._factor(d_arguments.inputs, matmul.for_cotangents(), "window")
+        if signature.gates:
+            self.d_projection = self._in_memory(self._row(d_arguments.inputs), "window")
+            self.d_projection_factor = self._factor(d_arguments.inputs, matmul.for_cotangents(), "window")
         terms = {name: [d] for name, d in d_arguments.vectors.items()}
         terms |= {"bias": d_arguments.bias} if d_arguments.bias else {}
         self.d_vectors = {name: self._in_memory(self._row(d), "window") for name, d in terms.items()}
         """One step's term of the gradient of the bias and of each vector."""
-        self._write_state(d_arguments.state)
-        self.work.append(self._stage("step"))
+        for index, d in d_raw.items():
+            self._write([d], Place(("d_raw", index)))
+        (self.after if early else self.during).append(self._stage(area))
+        self.setup = Stage.of_fixed(self.memory)
 
 
 forward, backward = functools.cache(Forward), functools.cache(Backward)
-
-
-@functools.cache
-def _trace(signature: Signature) -> tuple[step_program.StepProgram, list[Value]]:
-    """The program and its residuals. Inference uses it too, so taking a gradient changes no output."""
-
-    def rows(width: int, dtype: Any = np.float32) -> Any:
-        return jax.ShapeDtypeStruct((2, width), dtype)
-
-    recurrence, shapes = signature.recurrence, dict(signature.weights)
-    widths, (width, rest) = recurrence.cell.state_features(), divmod(signature.gates, recurrence.cell.gates)
-    if rest or shapes.get("bias", (signature.gates,)) != (signature.gates,):
-        raise Unsupported("the cell's kernel, bias and gates do not fit each other")
-    gates, bias = (rows(width),) * recurrence.cell.gates, shapes.pop("bias", None)
-    vectors = {name: rows(*shape) for name, shape in shapes.items() if len(shape) == 1}
-    matrices: Any = {name: jax.ShapeDtypeStruct(s, np.float32) for name, s in shapes.items() if len(s) == 2}
-    arguments = Arguments(jax.tree.map(rows, widths), gates, bias and gates, vectors, None)
-    keep = {name: rows(width, bool) for name, width in widths.items()}
-    masks = StepMasks(
-        None,
-        None,
-        recurrent_keep=keep["h"] if recurrence.recurrent_dropout_rate else None,
-        zoneout_keep=keep if signature.has_zoneout_masks else None,
-    )
-    try:
-        program = step_program.trace(
-            recurrence, arguments, masks, matrices, derivative=True, prepares=True, for_kernel=True
-        )
-    except Exception as error:
-        # If the cell is at fault, the portable scan raises this again, for the call's own shapes.
-        raise Unsupported(
-            f"the cell or its derivative cannot be traced for a batch of two rows: {error}"
-        ) from error
-    if program.effects:
-        raise Unsupported(f"the cell has a side effect, {program.effects[0].equation.primitive.name}")
-    for dot in program.dots:
-        if dot.rows.type.shape != (2, shapes[dot.name][0]) or dot.rows.type.dtype != np.float32:
-            raise Unsupported(
-                f"the cell multiplies {dot.name!r} by something other than one float32 vector a row"
-            )
-    wanted = program.d_arguments, program.updated, [(dot.rows, dot.d_products) for dot in program.dots]
-    state = [*program.arguments.state.values()]
-    return program, [value for value in program.residuals(wanted) if value not in state]
-
-
-def _width(value: Value) -> int:
-    """The elements of one of the two traced rows."""
-    return value.type.size // 2

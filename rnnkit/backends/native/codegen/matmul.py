@@ -121,6 +121,11 @@ def packed(code: Code, address: Int, terms: Integer) -> Right:
     return Right(address, 4 * panel_width(code.target), terms * 4 * panel_width(code.target))
 
 
+def packed_size(target: Target, terms: Any, columns: Any) -> Any:
+    """The floats in such a copy."""
+    return terms * ((columns + panel_width(target) - 1) // panel_width(target) * panel_width(target))
+
+
 def multiply(
     code: Code,
     job: Int,
@@ -275,9 +280,12 @@ def _define_dots(code: Code, paired: bool) -> None:
 
         code.each_vector(product.terms, vector.count, add)
         for (r, c), total in sums.items():
-            code.store(
-                out.address + (row + r) * out.row + 4 * columns[c], code.fold(total.value, code.emit.fadd)
-            )
+            with code.when(column + c < product.columns):
+                place = out.address + (row + r) * out.row + 4 * (column + c)
+                result = Variable(code, code.fold(total.value, code.emit.fadd))
+                with code.when(out.add):
+                    result.value = code.emit.fadd(code.load(place, FLOAT), result.value)
+                code.store(place, result.value)
 
     with code.function(_named("dots", paired), _FIELDS + 1, private=True) as (flip, *fields):
         product = _Product.of(fields)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -26,6 +26,8 @@ class Memory:
         self._sizes: collections.Counter[Hashable] = collections.Counter()
         self.owners: dict[tuple[Expression, int], _Loop] = {}
         """The loop that first computes an expression of a length. A reduction is filed under length 0."""
+        self.fixed: dict[tuple[Expression, int], Place] = {}
+        """The expressions of the weights alone, which are computed once for all steps."""
 
     def allocate(self, area: Hashable, length: int) -> Place:
         place = Place(area, self._sizes[area])
@@ -77,6 +79,26 @@ class Stage:
                 self._claim(reduction.operands[0], loop)
             self.cost += loop.length * sum(1 + expression.cost for expression, _ in loop.stores)
 
+    @classmethod
+    def of_fixed(cls, memory: Memory) -> "Stage":
+        """The stage that has to run before all others, and is made after them."""
+        return cls(memory, "fixed", [([(length, x)], place) for (x, length), place in memory.fixed.items()])
+
+    def independent_units(self, parts: Iterable[int]) -> int:
+        """The length of the stage's one loop, if each unit reads only its own state, and otherwise 0.
+
+        `parts` are the offsets of the parts of the state.
+        """
+        if len(self._loops) != 1:
+            return 0
+        (loop,), starts = self._loops.values(), list(parts)
+        for x in _parts_of([expression for expression, _ in loop.stores], lambda x: x not in loop.reloads):
+            if isinstance(x.detail, Place) and x.detail.area in ("previous", "d_next"):
+                offset = x.detail.offset - max(start for start in starts if start <= x.detail.offset)
+                if x.is_uniform or offset % loop.length:
+                    return 0
+        return loop.length
+
     def _loop(self, level: int, length: int) -> _Loop:
         return self._loops.setdefault((level, length), _Loop(length, self._area))
 
@@ -96,8 +118,14 @@ class Stage:
         """Has `loop` compute an expression, or read it from the earlier loop that does."""
         if expression.is_uniform or self._memory.owners.get(key := (expression, loop.length)) is loop:
             return
+        is_cheap = expression.is_bool or expression.cost < _WORTH_STORING
+        if expression.is_fixed and not is_cheap and self._area != "fixed":
+            if key not in self._memory.fixed:
+                self._memory.fixed[key] = self._memory.allocate("fixed", loop.length)
+            loop.reloads[expression] = self._memory.fixed[key]
+            return
         owner = self._memory.owners.setdefault(key, loop)
-        if owner is loop or expression.is_bool or expression.cost < _WORTH_STORING:
+        if owner is loop or is_cheap:
             for operand in expression.operands:
                 self._claim(operand, loop)
             return
@@ -109,11 +137,24 @@ class Stage:
             owner.kept[expression] = place
         loop.reloads[expression] = owner.kept[expression]
 
-    def emit(self, code: Code, area: Callable[[Hashable], Int]) -> None:
-        """Writes the code for one row. `area` gives the address of each of its areas."""
+    def emit(self, code: Code, area: Callable[[Hashable], Int], units: tuple[Int, Int] | None = None) -> None:
+        """Writes the code for one row, or for a range of its `independent_units`.
+
+        `area` gives the address of each of the row's areas.
+        """
         area = functools.cache(area)
         for loop in self._loops.values():
-            _LoopWriter(code, self._memory, loop, area).write()
+            _LoopWriter(code, self._memory, loop, area).write(units)
+
+
+def _parts_of(roots: list[Expression], descends: Callable[[Expression], bool]) -> list[Expression]:
+    """The roots and their operands, as deep as `descends` allows."""
+    seen, pending = {}, list(roots)
+    while pending:
+        if (expression := pending.pop()) not in seen:
+            seen[expression] = True
+            pending += expression.operands if descends(expression) else ()
+    return list(seen)
 
 
 class _LoopWriter:
@@ -122,7 +163,7 @@ class _LoopWriter:
         self._lanes = _REDUCTION_LANES if loop.reductions else code.target.lanes
         self._zero = Vector(code, ir.VectorType(FLOAT, self._lanes)(None))
 
-    def write(self) -> None:
+    def write(self, units: tuple[Int, Int] | None) -> None:
         code, loop = self._code, self._loop
         rules = [reduction.detail[0] for reduction, _ in loop.reductions]
         totals = [Variable(code, self._zero.like(_NEUTRAL[rule]).value) for rule in rules]
@@ -131,8 +172,9 @@ class _LoopWriter:
         for area in sorted({place.area for place in places}.union(*(x.areas for x in roots)), key=str):
             self._area(area)  # Each address is computed once, before the loop.
         uniforms: dict[Expression, Vector] = {}
-        for expression in self._uniform_parts(roots):
-            self._evaluate(expression, uniforms, None, None)
+        for expression in _parts_of(roots, lambda x: not x.is_uniform and x not in loop.reloads):
+            if expression.is_uniform:
+                self._evaluate(expression, uniforms, None, None)
 
         def body(first: Int, mask: ir.Value | None) -> None:
             known = dict(uniforms)
@@ -144,21 +186,12 @@ class _LoopWriter:
                 after = RULES[rule](before, value)
                 total.value = (after if mask is None else before.replace(Vector(code, mask), after)).value
 
-        code.each_vector(loop.length, self._lanes, body)
+        code.each_vector(loop.length, self._lanes, body, units)
         for rule, total, (_, place) in zip(rules, totals, loop.reductions, strict=True):
             code.store(self._address(place), code.fold(total.value, functools.partial(self._combine, rule)))
 
     def _combine(self, rule: str, *values: ir.Value) -> ir.Value:
         return RULES[rule](*(Vector(self._code, value) for value in values)).value
-
-    def _uniform_parts(self, roots: list[Expression]) -> list[Expression]:
-        """What can be computed before the loop."""
-        seen, pending = {}, list(roots)
-        while pending:
-            if (expression := pending.pop()) not in seen and expression not in self._loop.reloads:
-                seen[expression] = True
-                pending += () if expression.is_uniform else expression.operands
-        return [expression for expression in seen if expression.is_uniform]
 
     def _evaluate(
         self, expression: Expression, known: dict[Expression, Vector], first: Any, mask: Any
