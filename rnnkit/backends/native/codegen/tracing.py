@@ -52,11 +52,14 @@ def trace(signature: Signature) -> Step:
     for dot in program.dots:
         if dot.kind == "convolve":
             raise Unsupported("the kernels have no convolution")
-        if dot.rows.type.shape != (2, width(dot.rows)) or dot.rows.type.dtype != np.float32:
+        terms, columns, *others = shapes[dot.name]
+        heads = width(dot.rows) // terms if dot.kind == "block_dot" else 1
+        if (dot.rows.type.shape, dot.rows.type.dtype) != ((2, heads * terms), np.float32):
             raise Unsupported(
                 f"the cell multiplies {dot.name!r} by something other than one float32 vector a row"
             )
-        heads = width(dot.rows) // shapes[dot.name][0]
+        if others or columns % (heads * len(dot.products)):
+            raise Unsupported(f"the shape of {dot.name!r} does not fit its gates")
         found = (heads * len(dot.products), heads) if heads > 1 else (1, 1)
         if blocks.setdefault(dot.name, found) != found:
             raise Unsupported(f"the cell cuts {dot.name!r} into blocks in two ways")
