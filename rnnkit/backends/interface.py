@@ -36,7 +36,8 @@ class Refusal(ValueError):
 class Operands(NamedTuple):
     """The differentiable arguments, all in the accumulator's type. All but the matrices are flat."""
 
-    kernel: Float[Array, "in_features gates"] | None
+    kernel: Float[Array, "in_features gates"] | Any
+    """None if the cell sees its raw input."""
     bias: Float[Array, " gates"] | None
     matrices: Weights
     vectors: Weights

@@ -1,5 +1,7 @@
 """The plainest scan: all the work inside the loop, and every derivative left to JAX."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +12,7 @@ from rnnkit.cells import Gates, State
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
-    def scanned(state: State, at_step: tuple[Array, tuple[Array, ...], StepMasks]) -> Results:
+    def scanned(state: State, at_step: tuple[Any, ...]) -> Results:
         x, sides, now = at_step
         state, output = step(recurrence, operands._replace(state=state, xs=x, sides=sides), now)
         return state, recurrence.outputs(state, output)

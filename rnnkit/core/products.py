@@ -48,7 +48,7 @@ def _convolve(matmul: Matmul, rows: Array, kernel: Array, gates: int) -> Array:
     return matmul.bilinear(convolve, images, kernel).reshape(*rows.shape[:-1], kernel.shape[-1])
 
 
-KINDS: dict[str, Callable[[Matmul, Array, Array, int], Array]] = {
+KINDS: dict[str, Callable[..., Array]] = {
     "dot": _dot,
     "block_dot": _block_dot,
     "convolve": _convolve,

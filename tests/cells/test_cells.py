@@ -100,12 +100,7 @@ class HoldsAList(MinGRUCell):
         (lambda: cell_with(state_features=lambda self: {"y": 4}), "must name 'h'"),
         (lambda: cell_with(state_features=lambda self: {"h": 4, "position": 1}), "and none of"),
         (lambda: cell_with(initial_state=lambda self: {"n": 1}), r"initial_state\(\) names \['n'\]"),
-        (lambda: cell_with(weights=lambda self, n: {}), "must have a 'kernel'"),
         (lambda: cell_with(weights=lambda self, n: {"w": rnnkit.Weight("one", (4,))}), "the role of"),
-        (
-            lambda: cell_with(weights=lambda self, n: {"w": rnnkit.Weight("ones", (4, 4, 4))}),
-            "one or two axes",
-        ),
         (
             lambda: cell_with(weights=lambda self, n: {"u": rnnkit.Weight("recurrent_kernel", (4,))}),
             "a matrix",

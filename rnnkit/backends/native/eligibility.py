@@ -22,7 +22,7 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     """What the kernels lack for the cell, in either pass."""
     if recurrence.spatial_shape:
         return "the kernels have no spatial axes and no convolution"
-    cell, found = recurrence.cell, []
+    cell, found = recurrence.cell, list[Any]()
 
     def sort(params: Weights) -> Any:
         found[:] = recurrence.with_weights(dict(cell.arrange(params)))
@@ -31,7 +31,8 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     def operands(rows: int) -> Operands:
         state = {name: _array(rows, form.width) for name, form in recurrence.forms.items()}
         sides = tuple(_array(rows, width) for width in cell.side_features().values())
-        return Operands(*weights, state, None, _array(rows, in_features), sides)
+        kernel, bias, matrices, vectors = weights
+        return Operands(kernel, bias, matrices, vectors, state, None, _array(rows, in_features), sides)
 
     declared = cell.weights(in_features).items()
     try:

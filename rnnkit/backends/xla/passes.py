@@ -30,7 +30,7 @@ class Step:
 
     def __init__(self, recurrence: Recurrence, operands: Operands, masks: StepMasks) -> None:
         def one_step(operands: Operands, masks: StepMasks) -> Any:
-            like, inputs = operands.some_state, ()
+            like, inputs = operands.some_state, tuple[Array, ...]()
             if operands.kernel is not None:
                 inputs = recurrence.split_gates(
                     jnp.zeros_like(like, shape=(*like.shape[:-1], operands.kernel.shape[1]))
@@ -168,7 +168,7 @@ def backward(
             )
             d_bias, d_windows = None if d_bias is None else _sum_rows(d_gates), [d_window, *d_windows]
         uses = [(dot, arrays[dot.rows,], arrays[dot.d_products]) for dot in program.dots]
-        plain = [(dot.name, *sides) for dot, *sides in uses if dot.kind == "dot"]
+        plain = [(dot.name, rows, d) for dot, rows, d in uses if dot.kind == "dot"]
         d_matrices |= weight_gradients.of_matrices(recurrence.matmul, plain)
         for dot, *sides in (use for use in uses if use[0].kind != "dot"):
             d_matrices[dot.name] += product_vjp(dot, *sides)[1]

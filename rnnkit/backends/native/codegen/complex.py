@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from rnnkit.backends.autodiff.graph import Value
 from rnnkit.backends.native.codegen.expressions import IDENTITIES, MOVES, Expressions, Pieces
@@ -23,13 +22,13 @@ class ComplexExpressions(Expressions):
             return super().constant(value)
         return Complex(*(self.numbers(part(value.constant)) for part in (np.real, np.imag)))
 
-    def apply(self, equation: JaxprEqn, *operands: Any) -> Any:
+    def apply(self, equation: Any, *operands: Any) -> Any:
         name, made = equation.primitive.name, equation.outvars[0].aval
         if made.dtype.kind != "c" and not any(isinstance(operand, Complex) for operand in operands):
             return super().apply(equation, *operands)
         if name in _ON_EACH_PART:
-            parts = ([getattr(x, part, x) for x in operands] for part in Complex._fields)
-            real, imag = (Expressions.apply(self, equation, *some) for some in parts)
+            each = ([getattr(x, part, x) for x in operands] for part in Complex._fields)
+            real, imag = (Expressions.apply(self, equation, *some) for some in each)
             return [*map(Complex, real, imag)] if equation.primitive.multiple_results else Complex(real, imag)
         zero, one = (self.numbers(np.full(made.size, number)) for number in (0, 1))
         parts = ([getattr(x, "real", x) for x in operands], [getattr(x, "imag", zero) for x in operands])

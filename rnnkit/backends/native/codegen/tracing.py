@@ -66,7 +66,7 @@ def trace(signature: Signature) -> Step:
     wanted = program.d_arguments, program.updated, [(dot.rows, dot.d_products) for dot in program.dots]
     state = [*program.arguments.state.values()]
     residuals = [value for value in program.residuals(wanted) if value not in state]
-    early, recurrent, late, from_state, for_state = [], [], [], set(state), reads(program.updated)
+    early, from_state, for_state = [], set(state), reads(program.updated)
     for dot in program.dots:
         if reads(dot.rows) & from_state:
             from_state |= set(dot.products)
@@ -75,8 +75,8 @@ def trace(signature: Signature) -> Step:
     for dot in reversed(program.dots):
         if for_state & set(dot.products):
             for_state |= reads(dot.rows)
-    for dot in (dot for dot in program.dots if dot not in early):
-        (recurrent if for_state & set(dot.products) else late).append(dot)
+    recurrent = [dot for dot in program.dots if dot not in early and for_state & set(dot.products)]
+    late = [dot for dot in program.dots if dot not in early + recurrent]
     return Step(program, residuals, early, recurrent, late, {n: b for n, b in blocks.items() if b != (1, 1)})
 
 

@@ -49,7 +49,7 @@ class Row(NamedTuple):
 
 class WindowKernel(Kernel):
     residuals: Int | None
-    sequences: dict[Hashable, tuple[Int, int]]
+    sequences: dict[Any, tuple[Int, int]]
     """The address and width of each array with a time axis that a stage reads or writes, by its area."""
 
     def begin(self, residuals: Int | None, kind: str, outputs: Any) -> None:
@@ -187,9 +187,8 @@ class WindowKernel(Kernel):
 
         def copy(entry: Int) -> None:
             step = array + self._in_sequences(*self._position(entry)) * size
-            self.code.copy(
-                *(self.scratch.inputs + entry * self.plan.in_pitch, step)[:: 1 if gather else -1], size
-            )
+            ours = self.scratch.inputs + entry * self.plan.in_pitch
+            self.code.copy(ours if gather else step, step if gather else ours, size)
 
         self._each_entry(entries, size * (_COPY_COST // 4), copy)
 
