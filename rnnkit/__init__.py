@@ -6,24 +6,44 @@ from types import ModuleType
 from rnnkit import rng
 from rnnkit.backends import explain
 from rnnkit.carry import Carry
-from rnnkit.cells import Activation, Cell, ElmanCell, GRUCell, LSTMCell, Ops, Weight
+from rnnkit.cells import (
+    Activation,
+    Cell,
+    ConvLSTMCell,
+    ElmanCell,
+    GRUCell,
+    LRUCell,
+    LSTMCell,
+    MinGRUCell,
+    Ops,
+    SLSTMCell,
+    Weight,
+)
 from rnnkit.core.compiler import compiler_options
-from rnnkit.layers import GRU, LSTM, RNN, Elman
+from rnnkit.layers import GRU, LRU, LSTM, RNN, SLSTM, ConvLSTM, Elman, MinGRU
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GRU",
+    "LRU",
     "LSTM",
     "RNN",
+    "SLSTM",
     "Activation",
     "Carry",
     "Cell",
+    "ConvLSTM",
+    "ConvLSTMCell",
     "Elman",
     "ElmanCell",
     "GRUCell",
+    "LRUCell",
     "LSTMCell",
+    "MinGRU",
+    "MinGRUCell",
     "Ops",
+    "SLSTMCell",
     "Weight",
     "compiler_options",
     "explain",

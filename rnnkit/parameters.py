@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from rnnkit.cells import Weight
+from rnnkit.cells import Cell, Weight
 from rnnkit.core import validation
 from rnnkit.core.precision import accumulation_dtype, enabled
 
@@ -68,15 +68,24 @@ def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np
     return jax.tree.map(join, *blocks)  # Keeps any box of partitioning metadata around the array.
 
 
-def in_features_of(params: Any) -> int:
-    """The width of the inputs that a parameter tree was made for."""
+def in_features_of(params: Any, cell: Cell) -> int:
+    """The width of the inputs that a parameter tree was made for, given its first layer's cell.
+
+    Where no weight's shape depends on that width, the cell works unit by unit, and it is the cell's own.
+    """
     try:
-        return len(params["layer_0"]["forward"]["kernel"])
-    except (KeyError, TypeError):
+        shapes = {name: np.shape(array) for name, array in params["layer_0"]["forward"].items()}
+    except (AttributeError, KeyError, IndexError, TypeError):
         raise ValueError(
-            f'params must hold an array at ["layer_0"]["forward"]["kernel"], but is '
-            f'{jax.tree.structure(params)}. From Linen, pass nn.unbox(variables["params"]).'
+            f'params must hold arrays under ["layer_0"]["forward"], but is {jax.tree.structure(params)}. '
+            'From Linen, pass nn.unbox(variables["params"]).'
         ) from None
+    one, two = cell.weights(1), cell.weights(2)
+    for name in (name for name in one if name in two and name in shapes):
+        for size, first, second in zip(shapes[name], one[name].shape, two[name].shape, strict=False):
+            if first != second:
+                return max(1, 1 + (size - first) // (second - first))
+    return cell.features
 
 
 def check(params: object, layout: PyTree[Weight], in_features: int, path: str = "params") -> PyTree[Array]:

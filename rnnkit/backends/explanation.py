@@ -1,8 +1,9 @@
 """Tells which path each layer of a function takes, and why."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,8 @@ _question = jax.make_user_context(default_value=None)
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
     """The path that each layer takes in `function(*args, **kwargs)`, in the order traced. Nothing is run.
 
-    `function` may be a layer's `apply`, or a whole model. `args` may be `jax.ShapeDtypeStruct`s.
+    `function` may be a layer's `apply`, or a whole model. `args` may be `jax.ShapeDtypeStruct`s. A stack
+    gives one entry if all its layers take the same path, and otherwise one for each.
     """
     question = _Question()
     with _question(question):
@@ -57,6 +59,17 @@ def note(choice: Callable[[], Choice]) -> None:
         question.choices.append(choice())
         if question.choices[-1].implementation == "native" and not sharding.manual_axes():
             question.undecided.append(len(question.choices) - 1)
+
+
+@contextlib.contextmanager
+def one_entry_if_alike() -> Iterator[None]:
+    """Keeps only the first of the block's choices, if they are all of one path."""
+    question = _question.value or _Question()
+    first = len(question.choices)
+    yield
+    if len({choice.implementation for choice in question.choices[first:]}) == 1:
+        del question.choices[first + 1 :]
+        question.undecided = [index for index in question.undecided if index <= first]
 
 
 def note_portable(reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -95,8 +96,6 @@ class Recurrence:
     """Whether the types of its arrays show that the compiler splits the call over several devices."""
     named_path: bool = False
     """Whether the layer asks for its back end by name, so that no other may stand in."""
-    later_in_features: int | None = None
-    """In a stack, the width of the inputs of each layer after the first."""
     spatial_shape: Shape = ()
     vector_forms: tuple[tuple[str, Form], ...] = ()
     """Those of the elementwise weights that have been flattened. `with_weights` sets it."""
@@ -192,7 +191,8 @@ class Recurrence:
             state = _select_rows(now.resets, reset_to, state)
         cell, like = self.cell, next(iter(state.values()))
         if self.spatial_shape:
-            x = inputs[0].reshape(*like.shape[:-1], *self.spatial_shape, -1)
+            channels = inputs[0].shape[-1] // math.prod(self.spatial_shape)
+            x = inputs[0].reshape(*like.shape[:-1], *self.spatial_shape, channels)
             inputs = x, *(self._spread_over_space(side, side.shape[-1:]) for side in inputs[1:])
         vectors, ops = self._restore_vectors(vectors), CellOps(executor)
         if now.recurrent_keep is not None:

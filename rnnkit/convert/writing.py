@@ -20,8 +20,8 @@ def weights_by_layer(rnn: RNN, params: parameters.Params, target: str) -> list[l
         raise ValueError(f"{target} has no equivalent of {rnn.cell}: only the built-in cells can be exported")
     refuse(target, rnn.cell, layer_norm=False)
     # Of the regularisers, only zoneout changes the outputs outside training.
-    refuse(target, rnn, zoneout_rate=0)
-    in_features = parameters.in_features_of(params)
+    refuse(target, rnn, zoneout_rate=0, residual=False, merge="concat")
+    in_features = parameters.in_features_of(params, rnn.cells[0])
     checked = parameters.check(params, rnn.layout(in_features), in_features)
     return [[jax.tree.map(np.asarray, weights) for weights in layer.values()] for layer in checked.values()]
 

@@ -115,15 +115,20 @@ def features_last(name: str, value: object) -> Any:
 
 
 def step_flags(name: str, value: object, inputs: Array, spatial_axes: int = 0) -> Array | None:
-    """One flag for each step of `inputs`, or None. Zeros and ones of any type count as booleans.
+    """One flag for each step of `inputs`, or None."""
+    if value is None:
+        return None
+    meaning = f"that of the input {inputs.shape} without {'spatial axes and ' * bool(spatial_axes)}features"
+    return flags(name, value, inputs.shape[: -1 - spatial_axes], meaning)
+
+
+def flags(name: str, value: object, shape: Shape, meaning: str) -> Array:
+    """An array of booleans. Zeros and ones of any type count as such.
 
     Flags whose values are unknown keep their type, for `masking.invalid_rows` to check when they are run.
     """
-    if value is None:
-        return None
     array = real_array(name, value)
-    meaning = f"that of the input {inputs.shape} without {'spatial axes and ' * bool(spatial_axes)}features"
-    check_shape(name, array.shape, inputs.shape[: -1 - spatial_axes], meaning)
+    check_shape(name, array.shape, shape, meaning)
     if array.dtype == bool or (known := _known(array)) is None:
         return array
     if (wrong := known[(known != 0) & (known != 1)]).size:
@@ -142,6 +147,19 @@ def integers(name: str, value: object, shape: Shape, meaning: str, most: int) ->
     if (wrong := known[(known < 0) | (known > most)]).size:
         raise ValueError(f"{name} must be from 0 to {most}, but holds {wrong[0]}")
     return array.astype(np.uint32)
+
+
+def indices(name: str, value: object, size: int) -> Any:
+    """Indices into an axis of this size. Values that are known must lie within it, from either end."""
+    array = real_array(name, value)
+    if array.size == 0:  # An empty list reads as floats.
+        return array.astype(np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    known = _known(array) if isinstance(size, int) else None
+    if known is not None and (wrong := known[(known < -size) | (known >= size)]).size:
+        raise ValueError(f"{name} must pick from {size} rows, but holds {wrong[0]}")
+    return array
 
 
 def word(name: str, value: object) -> Array:
@@ -163,8 +181,8 @@ def lengths(value: object, inputs: Array, time_axis: int, spatial_axes: int = 0)
     )
 
 
-def side_inputs(given: object, widths: Mapping[str, int], shape: Shape) -> tuple[Any, ...]:
-    """The arrays that a cell declares, in its order. One of width 1 may lack its last axis."""
+def side_inputs(given: object, widths: Mapping[str, int], shape: Shape) -> dict[str, Any]:
+    """The arrays that the cells declare. One of width 1 may lack its last axis."""
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError(f"side_inputs must be a dict of arrays, got a {type(given).__name__}")
@@ -172,12 +190,12 @@ def side_inputs(given: object, widths: Mapping[str, int], shape: Shape) -> tuple
         raise ValueError(
             f"side_inputs must hold {list(widths)}, the cell's side_features(), but holds {list(given)}"
         )
-    arrays = []
+    arrays = {}
     for name, width in widths.items():
         array = real_array(f"side_inputs[{name!r}]", given[name])
-        arrays.append(array[..., None] if width == 1 and array.shape == shape else array)
-        check_shape(f"side_inputs[{name!r}]", arrays[-1].shape, (*shape, width), "a vector for each step")
-    return tuple(arrays)
+        arrays[name] = array[..., None] if width == 1 and array.shape == shape else array
+        check_shape(f"side_inputs[{name!r}]", arrays[name].shape, (*shape, width), "a vector for each step")
+    return arrays
 
 
 def is_traced(tree: object) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -24,18 +23,18 @@ from rnnkit.rng import auditing, masks
 
 
 class Call(NamedTuple):
-    """The arrays of a call. `mask` and `resets` have the batch and time axes of `xs`."""
+    """The arguments of a call that hold arrays: as the user gave them, until `arguments` has checked them."""
 
     params: Params
-    xs: Array
-    sides: tuple[Array, ...]
+    xs: Any
+    sides: Any
     initial_carry: Carry | None
-    seq_lengths: Array | None
-    mask: Array | None
-    resets: Array | None
+    seq_lengths: Any
+    mask: Any
+    resets: Any
     reset_to: Carry | None
     key: Array | None
-    example_ids: Array | None
+    example_ids: Any
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -43,9 +42,9 @@ def run(plan: Plan, call: Call) -> Any:
     """The final carry, the outputs, and if the plan asks for it the carry after every step."""
 
     def sharded_like_inputs() -> tuple[PartitionSpec, ...]:
-        spec = sharding.spec_of(call.xs)[: -1 - len(plan.recurrence.spatial_shape)]
-        by_step = [PartitionSpec(*spec)] * (2 if plan.recurrence.return_states else 1)
-        return PartitionSpec(*validation.without(spec, plan.recurrence.time_axis)), *by_step
+        spec = sharding.spec_of(call.xs)[: -1 - len(plan.shared.spatial_shape)]
+        by_step = [PartitionSpec(*spec)] * (2 if plan.shared.return_states else 1)
+        return PartitionSpec(*validation.without(spec, plan.shared.time_axis)), *by_step
 
     return sharding.compiler_sharded(functools.partial(_run, plan), (call,), sharded_like_inputs)
 
@@ -59,19 +58,19 @@ def run_step(plan: Plan, call: Call) -> tuple[Carry, Array]:
 
 
 def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
-    recurrence, spatial_shape = plan.recurrence, plan.recurrence.spatial_shape
+    recurrence, spatial_shape = plan.shared, plan.shared.spatial_shape
     call = call._replace(xs=Form((*spatial_shape, call.xs.shape[-1])).flatten(call.xs))
     axis, wide, shape = recurrence.time_axis, recurrence.matmul.accumulator, call.xs.shape[:-1]
-    fresh = fresh_carry(
-        recurrence.cell, len(plan.slots), validation.without(shape, axis), spatial_shape, wide
-    )
+    by_slot = {slot: plan.recurrences[slot[0]] for slot in plan.slots}
+    cells = [each.cell for each in by_slot.values()]
+    fresh = fresh_carry(cells, validation.without(shape, axis), spatial_shape, wide)
 
     def flattened(carry: Carry) -> dict[Slot, State]:
-        states = (cast(forms.flatten(recurrence.forms, state), wide) for state in carry.states)
-        return dict(zip(plan.slots, states, strict=True))
+        states = zip(plan.slots, carry.states, strict=True)
+        return {slot: cast(forms.flatten(by_slot[slot].forms, state), wide) for slot, state in states}
 
     def restored(states: dict[Slot, State]) -> tuple[State, ...]:
-        return tuple(forms.restore(recurrence.forms, states[slot]) for slot in plan.slots)
+        return tuple(forms.restore(by_slot[slot].forms, states[slot]) for slot in plan.slots)
 
     initial = call.initial_carry or fresh
     mask = masking.within_lengths(masking.as_booleans(call.mask), call.seq_lengths, shape, axis)
@@ -87,8 +86,8 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
         slot: (_arrange(plan, slot, call.params, examples), None if resets is None else state)
         for slot, state in flattened(call.reset_to or fresh).items()
     }
-    inputs = tuple(
-        x if jnp.issubdtype(x.dtype, jnp.floating) else cast(x, wide) for x in (call.xs, *call.sides)
+    inputs = jax.tree.map(
+        lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else cast(x, wide), (call.xs, call.sides)
     )
     arrays = weights, flattened(initial), inputs, timeline, examples
     finals, ys, history = _run_layers(plan, *sharding.vary_over(arrays, sharding.varying_axes(arrays)))
@@ -100,7 +99,8 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     position = initial.position + (shape[axis] if mask is None else mask.sum(axis, dtype=np.int32))
     segment = initial.segment if resets is None else initial.segment + resets.sum(axis, dtype=np.int32)
     carry = Carry(restored(finals), position, segment)
-    ys = ys.reshape(*shape, *spatial_shape, ys.shape[-1] // math.prod(spatial_shape))
+    copies = len(plan.directions) if plan.merge == "concat" else 1
+    ys = Form((*spatial_shape, copies * cells[-1].output_features())).restore(ys)
     if not recurrence.return_states:
         return carry, ys
     positions = counters.positions + (1 if mask is None else mask.astype(np.int32))
@@ -114,7 +114,7 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
         return None
     by_example = plan.by_example
     examples = masks.identify(
-        call.key, call.example_ids, call.xs, plan.recurrence.time_axis, by_example=by_example
+        call.key, call.example_ids, call.xs, plan.shared.time_axis, by_example=by_example
     )
     # Weight dropout alone needs no ids. Without them, a shard or a lone row cannot say which example it is.
     numbered = by_example or call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
@@ -129,13 +129,12 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
 def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | None) -> Any:
     layer, direction = slot
     # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
-    weights = cast(
-        params[f"layer_{layer}"][plan.directions[direction][0]], plan.recurrence.matmul.accumulator
-    )
+    weights = cast(params[f"layer_{layer}"][plan.directions[direction][0]], plan.shared.matmul.accumulator)
     if examples is not None and plan.weight_dropout_rate:
         weights = dropout.drop_weights(plan, slot, weights, examples.key)
-    arranged = dict(plan.recurrence.cell.arrange(weights))
-    checks.check_arranged(plan.recurrence.cell, arranged)
+    cell = plan.recurrences[layer].cell
+    arranged = dict(cell.arrange(weights))
+    checks.check_arranged(cell, arranged)
     return arranged
 
 
@@ -143,12 +142,12 @@ def _run_layers(
     plan: Plan,
     weights: Any,
     states: Any,
-    inputs: tuple[Array, ...],
+    inputs: tuple[Array, dict[str, Array]],
     timeline: Timeline,
     examples: masks.Examples | None,
 ) -> checkpointing.Results:
-    xs, *sides = inputs
-    function, length = functools.partial(stack.run, plan), xs.shape[plan.recurrence.time_axis]
+    xs, sides = inputs
+    function, length = functools.partial(stack.run, plan), xs.shape[plan.shared.time_axis]
     # A length that is symbolic, under jax.export, cannot be cut into windows.
     if plan.checkpoint_every is None or not isinstance(length, int) or length <= plan.checkpoint_every:
         return function(weights, states, inputs, timeline, examples)
@@ -162,7 +161,7 @@ def _run_layers(
     reverse = [reverse for _, reverse in plan.directions]
     finals: dict[Slot, State] = {}
     history: dict[Slot, State] = {}
-    for stage in stages:
+    for layer, stage in enumerate(stages):
         sweeps = [
             checkpointing.Sweep(*({slot: tree[slot] for slot in slots} for tree in (weights, states)))
             for slots in stage
@@ -170,12 +169,13 @@ def _run_layers(
         results = checkpointing.run(
             function,
             plan.checkpoint_every,
-            plan.recurrence.time_axis,
+            plan.shared.time_axis,
             reverse,
-            (sweeps, (xs, *sides)),
+            (sweeps, (xs, sides)),
             (timeline, examples),
         )
-        xs = stack.merge(plan, results.ys) if len(sweeps) > 1 else results.ys
+        ys = results.ys
+        xs = stack.finish_layer(plan, layer, xs, jnp.split(ys, 2, axis=-1)) if len(sweeps) > 1 else ys
         for state, past in zip(results.state, results.history, strict=True):
             finals |= state
             history |= past

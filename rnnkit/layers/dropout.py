@@ -40,7 +40,7 @@ def drop_weights(plan: Plan, slot: Slot, params: Weights, key: bits.Words) -> We
             plan.weight_dropout_rate,
         )
 
-    return params | {name: drop(name) for name in recurrent_kernels(plan.recurrence.cell)}
+    return params | {name: drop(name) for name in recurrent_kernels(plan.recurrences[slot[0]].cell)}
 
 
 def recurrent_kernels(cell: Cell) -> list[str]:
@@ -51,8 +51,9 @@ def recurrent_kernels(cell: Cell) -> list[str]:
 def recurrent_mask(plan: Plan, slot: Slot, examples: masks.Examples, counters: Counters) -> Array:
     """True at the units of `h` that enter the recurrent matmul, at every step."""
     keys = examples.keys_below(masks.site_key(examples.key, Tag.RECURRENT_DROPOUT, *slot))
-    units = plan.recurrence.forms["h"].units
-    keep = masks.keep(keys, counters.segments, units, plan.recurrence.recurrent_dropout_rate)
+    recurrence = plan.recurrences[slot[0]]
+    units = recurrence.forms["h"].units
+    keep = masks.keep(keys, counters.segments, units, recurrence.recurrent_dropout_rate)
     return jnp.broadcast_to(keep, (*counters.positions.shape, units))
 
 
@@ -64,21 +65,22 @@ def zoneout_masks(plan: Plan, slot: Slot, examples: masks.Examples, counters: Co
             examples.keys_below(_named(site, name)),
             counters.positions,
             form.units,
-            plan.recurrence.zoneout_rate,
+            plan.shared.zoneout_rate,
         )
-        for name, form in plan.recurrence.forms.items()
+        for name, form in plan.recurrences[slot[0]].forms.items()
     }
 
 
 def sites(plan: Plan, key: bits.Words) -> dict[str, bits.Words]:
     """The key of each place that draws masks, by the name that an audit gives it."""
-    inside = {
-        "recurrent dropout": (plan.recurrence.recurrent_dropout_rate, Tag.RECURRENT_DROPOUT),
-        "weight dropout": (plan.weight_dropout_rate, Tag.WEIGHT_DROPOUT),
-        "zoneout": (plan.recurrence.zoneout_rate, Tag.ZONEOUT),
-    }
     found = {}
-    for layer, input_rate in enumerate(plan.input_rates):
+    for layer, (recurrence, input_rate) in enumerate(zip(plan.recurrences, plan.input_rates, strict=True)):
+        weight_rate = plan.weight_dropout_rate if recurrent_kernels(recurrence.cell) else 0
+        inside = {
+            "recurrent dropout": (recurrence.recurrent_dropout_rate, Tag.RECURRENT_DROPOUT),
+            "weight dropout": (weight_rate, Tag.WEIGHT_DROPOUT),
+            "zoneout": (recurrence.zoneout_rate, Tag.ZONEOUT),
+        }
         if 0 < input_rate < 1:
             found[f"input of layer {layer}"] = masks.site_key(key, _input_kind(plan), layer)
         for index, (direction, _) in enumerate(plan.directions):

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 from rnnkit.backends import Recurrence
+from rnnkit.core.merging import Merge
 
 Slot = tuple[int, int]
 """The numbers of a layer and of one of its directions."""
@@ -16,10 +17,13 @@ class Plan:
     The rates are those in force, so a deterministic call has only zoneout, which takes its expectation.
     """
 
-    recurrence: Recurrence
-    implementation: str
+    recurrences: tuple[Recurrence, ...]
+    """One for each layer. They differ only in the cell, and in whether it has recurrent dropout."""
+    implementations: tuple[str, ...]
     directions: tuple[tuple[str, bool], ...]
     """The name of each direction's parameters, and whether it runs in reverse."""
+    merge: Merge
+    residual: bool
     input_rates: tuple[float, ...]
     """The dropout rate on the input of each layer."""
     per_sequence: bool
@@ -30,6 +34,11 @@ class Plan:
     checkpoint_every: int | None
     audit_site: str | None
     """The caller's line, during an audit."""
+
+    @property
+    def shared(self) -> Recurrence:
+        """For what all layers have in common."""
+        return self.recurrences[0]
 
     @property
     def slots(self) -> list[Slot]:

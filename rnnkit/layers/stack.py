@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +12,8 @@ from jax import Array
 from rnnkit import backends
 from rnnkit.backends import Operands, StepMasks
 from rnnkit.cells import State, Weights
-from rnnkit.core import masking
+from rnnkit.cells.forms import Form
+from rnnkit.core import masking, merging
 from rnnkit.core.precision import cast
 from rnnkit.layers import dropout
 from rnnkit.layers.checkpointing import Results
@@ -30,7 +31,7 @@ class Timeline(NamedTuple):
 
 
 def make_timeline(plan: Plan, mask: Array | None, resets: Array | None, counters: Counters) -> Timeline:
-    every, axis, shape = plan.recurrence.truncate_every, plan.recurrence.time_axis, counters.positions.shape
+    every, axis, shape = plan.shared.truncate_every, plan.shared.time_axis, counters.positions.shape
     masks = (
         StepMasks(
             mask,
@@ -46,42 +47,50 @@ def run(
     plan: Plan,
     weights: dict[Slot, tuple[Weights, State | None]],
     states: dict[Slot, State],
-    inputs: tuple[Array, ...],
+    inputs: tuple[Array, dict[str, Array]],
     timeline: Timeline,
     examples: Examples | None,
 ) -> Results:
     """Runs the slots that `states` names. `weights` has each one's arranged weights and state to reset to.
 
-    `inputs` are `xs` and the side inputs. Like the states and the results, they are flat.
+    `inputs` are `xs` and the side inputs. Like the states and the results, they are flat. Given one direction
+    of two, it leaves `finish_layer` to the caller.
     """
-    finals, history, (xs, *sides) = {}, {}, cast(inputs, plan.recurrence.matmul.accumulator)
+    finals, history, (xs, sides) = {}, {}, cast(inputs, plan.shared.matmul.accumulator)
     for layer, slots in itertools.groupby(sorted(states), lambda slot: slot[0]):
+        dropped, ys = xs, []
         if examples is not None and plan.input_rates[layer]:
-            xs = dropout.drop_input(plan, layer, xs, examples, timeline.counters)
-        ys = []
+            dropped = dropout.drop_input(plan, layer, xs, examples, timeline.counters)
         for slot in slots:
             arranged, reset_to = weights[slot]
-            recurrence = dataclasses.replace(plan.recurrence, reverse=plan.directions[slot[1]][1])
-            recurrence, sorted_weights = recurrence.with_weights(arranged)
-            finals[slot], outputs = backends.BACKENDS[plan.implementation].run(
+            recurrence = dataclasses.replace(plan.recurrences[layer], reverse=plan.directions[slot[1]][1])
+            recurrence, (kernel, bias, matrices, vectors) = recurrence.with_weights(arranged)
+            own_sides = tuple(sides[name] for name in recurrence.cell.side_features())
+            finals[slot], outputs = backends.BACKENDS[plan.implementations[layer]].run(
                 recurrence,
-                Operands(*sorted_weights, states[slot], reset_to, xs, tuple(sides)),
+                Operands(kernel, bias, matrices, vectors, states[slot], reset_to, dropped, own_sides),
                 _step_masks(plan, slot, timeline, examples),
             )
             history[slot], y = recurrence.output_parts(outputs)
             ys.append(y)
-        xs = jnp.concatenate(ys, axis=-1)
-        xs = merge(plan, xs) if len(ys) > 1 else xs
-    is_last = max(states)[0] == plan.slots[-1][0]
-    return Results(finals, xs.astype(plan.recurrence.matmul.operand) if is_last else xs, history)
+        if len(ys) == len(plan.directions):
+            xs = finish_layer(plan, layer, xs, ys)
+        else:  # With nothing left to add to them, outputs are narrowed before they span the sequence.
+            xs = ys[0] if plan.residual or plan.merge != "concat" else _narrow_if_last(plan, layer, ys[0])
+    return Results(finals, xs, history)
 
 
-def merge(plan: Plan, both: Array) -> Array:
-    """A layer's outputs, from those of its two directions side by side."""
-    if not (spatial_shape := plan.recurrence.spatial_shape):
-        return both
-    by_place = both.reshape(*both.shape[:-1], 2, math.prod(spatial_shape), -1)
-    return by_place.swapaxes(-3, -2).reshape(both.shape)
+def finish_layer(plan: Plan, layer: int, xs: Array, directions: Sequence[Array]) -> Array:
+    """A layer's outputs, from its inputs before dropout and the outputs of each direction."""
+    ys, form = directions[0], plan.recurrences[layer].output_form
+    if len(directions) == 2:
+        joined = merging.join(plan.merge, *map(form.restore, directions))
+        ys = Form((*form.shape[:-1], joined.shape[-1])).flatten(joined)
+    return _narrow_if_last(plan, layer, ys + xs if plan.residual and layer else ys)
+
+
+def _narrow_if_last(plan: Plan, layer: int, ys: Array) -> Array:
+    return ys.astype(plan.shared.matmul.operand) if layer == len(plan.recurrences) - 1 else ys
 
 
 def _step_masks(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> StepMasks:
@@ -89,8 +98,8 @@ def _step_masks(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples |
     masks = timeline.masks[slot[1]]
     if examples is not None:
         address = plan, slot, examples, timeline.counters
-        if plan.recurrence.recurrent_dropout_rate:
+        if plan.recurrences[slot[0]].recurrent_dropout_rate:
             masks = masks._replace(recurrent_keep=dropout.recurrent_mask(*address))
-        if plan.recurrence.zoneout_rate:
+        if plan.shared.zoneout_rate:
             masks = masks._replace(zoneout_keep=dropout.zoneout_masks(*address))
-    return jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.recurrence.time_axis, 0), masks)
+    return jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.shared.time_axis, 0), masks)

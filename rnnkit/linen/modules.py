@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 from jax import Array
@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, PRNGKeyArray, PyTree, Real
 
 import rnnkit.serialization  # noqa: F401
-from rnnkit import layers, parameters
+from rnnkit import cells, layers, parameters
 from rnnkit.carry import Carry
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Weight
+from rnnkit.cells import Cell, Weight
 from rnnkit.core import validation
 from rnnkit.core.validation import Lists
 from rnnkit.linen.keys import own_key
@@ -26,15 +26,15 @@ def _fields(cls: Any, *more: tuple[str, Any, Any]) -> Any:
 
 
 _Options: Any = _fields(layers.RNN, *((name, bool, False) for name in layers.FLAGS))
-_LSTMOptions: Any = _fields(LSTMCell)
-_GRUOptions: Any = _fields(GRUCell)
-_ElmanOptions: Any = _fields(ElmanCell)
 
 
 class _Layer(nn.Module, _Options):
     def __post_init__(self) -> None:
         self.functional()  # Bad options fail where the module is made.
         layers.flags_of(self, **dict.fromkeys(layers.FLAGS))
+        for field in dataclasses.fields(self):
+            if isinstance(value := getattr(self, field.name), list):  # A module has to be hashable.
+                object.__setattr__(self, field.name, tuple(value))
         super().__post_init__()
 
     @nn.nowrap
@@ -43,11 +43,9 @@ class _Layer(nn.Module, _Options):
         return layers.RNN(self._make_cell(), **self._keywords(layers.RNN))
 
     @nn.nowrap
-    def initialize_carry(
-        self, batch_shape: int | Sequence[int], **parts: Real[ArrayLike, "states *batch _"] | None
-    ) -> Carry:
+    def initialize_carry(self, batch_shape: int | Sequence[int], **keywords: Any) -> Carry:
         """See `rnnkit.RNN.initialize_carry`. It needs no variables."""
-        return self.functional().initialize_carry(batch_shape, **parts)
+        return self.functional().initialize_carry(batch_shape, **keywords)
 
     @nn.compact
     def __call__(
@@ -101,7 +99,7 @@ class _Layer(nn.Module, _Options):
         return rnn.step(params, carry, inputs, key=key, deterministic=deterministic, **keywords)
 
     @nn.nowrap
-    def _make_cell(self) -> Cell:
+    def _make_cell(self) -> Cell | Sequence[Cell]:
         raise NotImplementedError
 
     @nn.nowrap
@@ -146,7 +144,7 @@ class RNN(_Layer):
     `deterministic`, `time_major`, `return_carry` and `return_states` set the defaults for calls.
     """
 
-    cell: Cell
+    cell: Cell | Sequence[Cell]
 
     @classmethod
     def from_functional(cls, rnn: layers.RNN, **changes: Any) -> "RNN":
@@ -154,35 +152,50 @@ class RNN(_Layer):
         return cls(rnn.cell, **layers.options_of(rnn) | changes)
 
     @nn.nowrap
-    def _make_cell(self) -> Cell:
+    def _make_cell(self) -> Cell | Sequence[Cell]:
         return self.cell
 
 
-class LSTM(_Layer, _LSTMOptions):
+class _Shorthand(_Layer):
+    features: layers.Features
+    _kind: ClassVar[type[Cell]]
+
+    @nn.nowrap
+    def _make_cell(self) -> Cell | Sequence[Cell]:
+        own = [field.name for field in dataclasses.fields(self._kind) if field.name != "features"]
+        return layers.make_cells(self._kind, self.features, {name: getattr(self, name) for name in own})
+
+
+def _shorthand(kind: type[Cell]) -> Any:
+    """The base of a module whose fields are `features`, and the keywords of this cell and of the layer."""
+    return type(f"_{kind.__name__}Options", (_Shorthand, _fields(kind)), {"_kind": kind})
+
+
+class LSTM(_shorthand(cells.LSTMCell)):  # type: ignore[misc]
     """`rnnkit.LSTM` as a module."""
 
-    features: int
 
-    @nn.nowrap
-    def _make_cell(self) -> Cell:
-        return LSTMCell(self.features, **self._keywords(LSTMCell))
-
-
-class GRU(_Layer, _GRUOptions):
+class GRU(_shorthand(cells.GRUCell)):  # type: ignore[misc]
     """`rnnkit.GRU` as a module."""
 
-    features: int
 
-    @nn.nowrap
-    def _make_cell(self) -> Cell:
-        return GRUCell(self.features, **self._keywords(GRUCell))
-
-
-class Elman(_Layer, _ElmanOptions):
+class Elman(_shorthand(cells.ElmanCell)):  # type: ignore[misc]
     """`rnnkit.Elman` as a module."""
 
-    features: int
 
-    @nn.nowrap
-    def _make_cell(self) -> Cell:
-        return ElmanCell(self.features, **self._keywords(ElmanCell))
+class MinGRU(_shorthand(cells.MinGRUCell)):  # type: ignore[misc]
+    """`rnnkit.MinGRU` as a module."""
+
+
+class LRU(_shorthand(cells.LRUCell)):  # type: ignore[misc]
+    """`rnnkit.LRU` as a module."""
+
+
+class SLSTM(_shorthand(cells.SLSTMCell)):  # type: ignore[misc]
+    """`rnnkit.SLSTM` as a module."""
+
+
+class ConvLSTM(_shorthand(cells.ConvLSTMCell)):  # type: ignore[misc]
+    """`rnnkit.ConvLSTM` as a module."""
+
+    kernel_size: Sequence[int]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import flax
 import jax
@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, PRNGKeyArray, PyTree, Real
 
 import rnnkit.serialization  # noqa: F401
-from rnnkit import layers, parameters
+from rnnkit import cells, layers, parameters
 from rnnkit.carry import Carry
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell, Weight
+from rnnkit.cells import Cell, Weight
 from rnnkit.core import validation
 from rnnkit.core.validation import Lists
 from rnnkit.rng import Stream, bits
@@ -43,7 +43,7 @@ class RNN(nnx.Module):
 
     Args:
         in_features: The width of the inputs.
-        cell: The gate maths, such as `rnnkit.LSTMCell(256)`.
+        cell: The gate maths, such as `rnnkit.LSTMCell(256)`, or a list with a cell for each layer.
         rngs: Its `"params"` stream draws the parameters. With dropout, the layer keeps a fork of its
             `"dropout"` stream; without, it holds no RNG state.
         params: A functional parameter tree to start from. With it, only dropout needs `rngs`.
@@ -60,7 +60,7 @@ class RNN(nnx.Module):
     def __init__(
         self,
         in_features: int,
-        cell: Cell,
+        cell: Cell | Sequence[Cell],
         *,
         rngs: nnx.Rngs | None = None,
         params: parameters.Params | None = None,
@@ -87,7 +87,9 @@ class RNN(nnx.Module):
     def from_functional(cls, rnn: layers.RNN, params: parameters.Params, **changes: Any) -> "RNN":
         """The module that runs `rnn` with `params`. `changes` are constructor keywords, such as `rngs`."""
         options = layers.options_of(rnn) | changes
-        return RNN(parameters.in_features_of(params), rnn.cell, params=params, **options)
+        if "in_features" not in options:
+            options["in_features"] = parameters.in_features_of(params, rnn.cells[0])
+        return RNN(cell=rnn.cell, params=params, **options)
 
     @property
     def params(self) -> parameters.Params:
@@ -95,11 +97,9 @@ class RNN(nnx.Module):
         layout = self.functional.layout(self.in_features)
         return {name: _to_arrays(getattr(self, name), part) for name, part in layout.items()}
 
-    def initialize_carry(
-        self, batch_shape: int | Sequence[int], **parts: Real[ArrayLike, "states *batch _"] | None
-    ) -> Carry:
+    def initialize_carry(self, batch_shape: int | Sequence[int], **keywords: Any) -> Carry:
         """See `rnnkit.RNN.initialize_carry`."""
-        return self.functional.initialize_carry(batch_shape, **parts)
+        return self.functional.initialize_carry(batch_shape, **keywords)
 
     def __call__(
         self,
@@ -160,23 +160,26 @@ class RNN(nnx.Module):
     )
 
     def __getattr__(self, name: str) -> Any:
-        if (owner := _owner_of(name, vars(self).get("functional"))) is None:
+        if (rnn := vars(self).get("functional")) is not None and _has_option(rnn, name):
+            return getattr(rnn, name)
+        if rnn is None or not (values := [getattr(c, name) for c in rnn.cells if _has_option(c, name)]):
             return object.__getattribute__(self, name)  # Raises the usual error.
-        return getattr(owner, name)
+        return values[0] if len(set(values)) == 1 else tuple(values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (old := vars(self).get("functional")) is None:
             return super().__setattr__(name, value)
-        new, in_features, owner = old, self.in_features, _owner_of(name, old)
+        new, in_features = old, self.in_features
         if name == "functional":
             new = value
         elif name == "in_features":
             in_features = value
-        elif owner is None:
-            return super().__setattr__(name, value)
+        elif _has_option(old, name):
+            new = dataclasses.replace(old, **{name: value})
+        elif any(_has_option(cell, name) for cell in old.cells):
+            new = _with_cell_option(old, name, value)
         else:
-            changed = dataclasses.replace(owner, **{name: value})
-            new = changed if owner is old else dataclasses.replace(old, cell=changed)
+            return super().__setattr__(name, value)
         if _parameter_recipe(new, in_features) != _parameter_recipe(old, self.in_features):
             raise AttributeError(
                 f"{name} cannot change to {value!r}, because this layer's parameters were made with "
@@ -209,28 +212,59 @@ class RNN(nnx.Module):
             raise
 
 
-class LSTM(RNN):
+class _Shorthand(RNN):
+    _kind: ClassVar[type[Cell]]
+
+    def __init__(self, in_features: int, features: layers.Features, **options: Any) -> None:
+        cell = layers.make_cells(self._kind, features, options)
+        super().__init__(in_features, cell, **options)
+
+
+class LSTM(_Shorthand):
     """`rnnkit.LSTM` as a module."""
 
-    def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        cell = layers.make_cell(LSTMCell, features, options)
-        super().__init__(in_features, cell, **options)
+    _kind = cells.LSTMCell
 
 
-class GRU(RNN):
+class GRU(_Shorthand):
     """`rnnkit.GRU` as a module."""
 
-    def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        cell = layers.make_cell(GRUCell, features, options)
-        super().__init__(in_features, cell, **options)
+    _kind = cells.GRUCell
 
 
-class Elman(RNN):
+class Elman(_Shorthand):
     """`rnnkit.Elman` as a module."""
 
-    def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        cell = layers.make_cell(ElmanCell, features, options)
-        super().__init__(in_features, cell, **options)
+    _kind = cells.ElmanCell
+
+
+class MinGRU(_Shorthand):
+    """`rnnkit.MinGRU` as a module."""
+
+    _kind = cells.MinGRUCell
+
+
+class LRU(_Shorthand):
+    """`rnnkit.LRU` as a module."""
+
+    _kind = cells.LRUCell
+
+
+class SLSTM(_Shorthand):
+    """`rnnkit.SLSTM` as a module."""
+
+    _kind = cells.SLSTMCell
+
+
+class ConvLSTM(_Shorthand):
+    """`rnnkit.ConvLSTM` as a module."""
+
+    _kind = cells.ConvLSTMCell
+
+    def __init__(
+        self, in_features: int, features: layers.Features, kernel_size: Sequence[int], **options: Any
+    ) -> None:
+        super().__init__(in_features, features, kernel_size=kernel_size, **options)
 
 
 def reseed(model: Any, stream: Stream) -> None:
@@ -252,10 +286,22 @@ def reseed(model: Any, stream: Stream) -> None:
         node.count[...] = jnp.zeros_like(node.count[...])
 
 
-def _owner_of(name: str, rnn: layers.RNN | None) -> layers.RNN | Cell | None:
-    """The layer or its cell, whichever has an option of this name."""
-    owners = () if rnn is None else (rnn, rnn.cell)
-    return next((owner for owner in owners if name in (f.name for f in dataclasses.fields(owner))), None)
+def _has_option(owner: layers.RNN | Cell, name: str) -> bool:
+    return any(field.name == name for field in dataclasses.fields(owner))
+
+
+def _with_cell_option(rnn: layers.RNN, name: str, value: Any) -> layers.RNN:
+    """The layer with this value in every cell that has the option. `features` may have one for each."""
+    by_layer = name == "features" and isinstance(value, Sequence) and len(value) == rnn.num_layers
+    changed = [
+        dataclasses.replace(cell, **{name: value[layer] if by_layer else value})
+        if _has_option(cell, name)
+        else cell
+        for layer, cell in enumerate(rnn.cells)
+    ]
+    return dataclasses.replace(
+        rnn, cell=changed[0] if isinstance(rnn.cell, Cell) and not by_layer else changed
+    )
 
 
 def _parameter_recipe(rnn: layers.RNN, in_features: int) -> tuple[object, ...]:

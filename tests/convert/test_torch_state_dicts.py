@@ -12,7 +12,7 @@ import pytest
 
 import rnnkit
 from rnnkit.convert import from_flax, from_keras, from_torch, to_onnx, to_torch
-from rnnkit.layers.rnn import keywords_of
+from rnnkit.layers import keywords_of
 from tests.support.convert_helpers import IN, XS, OwnCell, dtypes, random_layer, run
 from tests.support.helpers import KEY, LAYERS, assert_close, assert_equal, normal, random_like, random_params
 

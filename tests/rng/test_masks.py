@@ -126,3 +126,21 @@ def test_standalone_dropout_keeps_the_dtype_and_can_be_off():
 def test_standalone_dropout_refuses(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((3, 4, 16), "f"))
+
+
+def test_a_mask_by_sequence_lasts_until_a_reset_whole_in_chunks_and_in_steps():
+    ones, resets = np.ones((2, 6, 32), "f"), np.array([[0, 0, 1, 0, 1, 0], [1, 0, 0, 0, 0, 0]], bool)
+    kept = oracle.keep(jax.random.key_data(KEY), 0.5, 0, [0, 1], resets.cumsum(1), 32, 0x726E0007)
+
+    def drop(xs, **keywords):
+        return rng.dropout(KEY, xs, 0.5, mode="sequence", **keywords)
+
+    assert_equal(drop(ones, resets=resets), 2 * kept)
+    assert_equal(drop(ones.swapaxes(0, 1), resets=resets.T, time_major=True), 2 * kept.swapaxes(0, 1))
+    assert_equal(drop(ones[:1, :3], seq_lengths=[2], start=9), 2 * kept[:1, :3] * [[[1], [1], [0]]])
+    with rng.audit() as report:
+        assert_equal(drop(ones[:, 3:], resets=resets[:, 3:], start=3, segment=[1, 1]), 2 * kept[:, 3:])
+        assert_equal(drop(ones[:, 2], resets=resets[:, 2], start=2, segment=[0, 1]), 2 * kept[:, 2])
+    assert (report.masks, report.reuses) == (8, [])
+    with pytest.raises(ValueError, match="mode"):
+        rng.dropout(KEY, ones, 0.5, mode="locked")

@@ -44,7 +44,7 @@ def random_like(tree, seed=0, scale=1.0):
 def random_params(rnn, in_features, seed=0):
     """No parameter is zero, so that a dropped or misplaced bias shows."""
     shapes = jax.eval_shape(lambda: rnn.init(KEY, in_features))
-    return random_like(shapes, seed, scale=0.7 / np.sqrt(rnn.cell.features))
+    return random_like(shapes, seed, scale=0.7 / np.sqrt(rnn.cells[0].features))
 
 
 def parts(carry):

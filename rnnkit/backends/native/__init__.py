@@ -46,8 +46,7 @@ def refusal(recurrence: Recurrence, shape: Shape, machine: Machine) -> str | Non
         return reason
     from rnnkit.backends.native.eligibility import unsupported
 
-    later = recurrence.later_in_features
-    return unsupported(recurrence, shape[-1]) or (unsupported(recurrence, later) if later else None)
+    return unsupported(recurrence, shape[-1])
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:

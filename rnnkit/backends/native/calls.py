@@ -40,7 +40,6 @@ def signature(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> S
         "use_bias",
         "draws_masks",
         "named_path",
-        "later_in_features",
         "resets",
         "truncate_every",
     )
