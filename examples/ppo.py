@@ -171,8 +171,7 @@ def train(agent: Agent, options: argparse.Namespace) -> np.ndarray:
         def update(learner: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
             params, moments = learner
             minibatch = jax.tree.map(lambda array: array[:, rows], (rollout, advantages))
-            carry = jax.tree.map(lambda array: array[rows], before.carry)
-            gradients = jax.grad(ppo_loss)(params, agent, carry, *minibatch)
+            gradients = jax.grad(ppo_loss)(params, agent, before.carry.take(rows), *minibatch)
             updates, moments = optimizer.update(gradients, moments)
             return (optax.apply_updates(params, updates), moments), None
 
