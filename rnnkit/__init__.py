@@ -21,6 +21,7 @@ from rnnkit.cells import (
 )
 from rnnkit.core.compiler import compiler_options
 from rnnkit.layers import GRU, LRU, LSTM, RNN, SLSTM, ConvLSTM, Elman, MinGRU
+from rnnkit.linear import linear_scan
 
 __version__ = "0.1.0"
 
@@ -47,6 +48,7 @@ __all__ = [
     "Weight",
     "compiler_options",
     "explain",
+    "linear_scan",
     "rng",
 ]
 

@@ -15,7 +15,7 @@ LEVELS = [
     ["cells"],
     ["backends", "carry", "parameters"],
     ["layers", "serialization"],
-    ["linen", "nnx", "convert", "testing", "__main__"],
+    ["linear", "linen", "nnx", "convert", "testing", "__main__"],
 ]
 
 

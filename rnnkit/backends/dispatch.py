@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rnnkit.backends import cudnn, explanation, machine, native, pallas, reference, xla
+from rnnkit.backends import cudnn, explanation, machine, native, pallas, parallel, reference, xla
 from rnnkit.backends.explanation import Choice
 from rnnkit.backends.interface import Recurrence, Refusal, Run, with_zeroed_padding
 from rnnkit.core.validation import Shape
@@ -29,6 +29,7 @@ BACKENDS = {  # In order of preference.
     ),
     "pallas": Backend(with_zeroed_padding(pallas.run), pallas.refusal, _UNVERIFIED, "cuda"),
     "native": Backend(native.run, native.refusal, native.NEVER_DEFAULT),
+    "parallel": Backend(with_zeroed_padding(parallel.run), parallel.refusal),
     "xla": Backend(with_zeroed_padding(xla.run)),
     "reference": Backend(
         with_zeroed_padding(reference.run),
@@ -71,4 +72,4 @@ def _nothing_to_tune(name: str, shape: Shape, steps: int) -> str | None:
         return "the input is empty"
     if name == "xla" and not isinstance(steps, int):
         return "a symbolic length cannot be cut into windows"
-    return "a single step has no loop to tune" if name == "xla" and steps == 1 else None
+    return "a single step has no loop to tune" if name in ("xla", "parallel") and steps == 1 else None

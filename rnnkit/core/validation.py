@@ -102,7 +102,9 @@ def real_array(name: str, value: Any, *, or_complex: bool = False) -> Any:
             ) from None
     kinds = jnp.inexact if or_complex else jnp.floating, jnp.integer, jnp.bool_
     if not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
-        raise TypeError(f"{name} must be an array of real numbers, got dtype {value.dtype}")
+        raise TypeError(
+            f"{name} must be an array of {'real ' * (not or_complex)}numbers, got dtype {value.dtype}"
+        )
     return value
 
 
@@ -171,7 +173,7 @@ def lengths(value: object, inputs: Array, time_axis: int, spatial_axes: int = 0)
     """One length for each row of `inputs`, or None."""
     if value is None:
         return None
-    meaning = f"one length for each row of xs {inputs.shape}"
+    meaning = f"one length for each row of the input {inputs.shape}"
     return integers(
         "seq_lengths",
         value,

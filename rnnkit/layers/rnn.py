@@ -51,8 +51,8 @@ class RNN:
             Sums, gates and state are always float32 or wider.
         param_dtype: The type that `init` gives the parameters.
         precision: The matmul precision, as in `jax.lax.dot_general`.
-        implementation: `"native"`, `"xla"`, `"pallas"`, `"cudnn"` or `"reference"` runs that path, or raises
-            with the reason. None picks the fastest verified one.
+        implementation: `"native"`, `"xla"`, `"parallel"`, `"pallas"`, `"cudnn"` or `"reference"` runs that
+            path, or raises with the reason. None picks the fastest verified one.
     """
 
     cell: Cell | Sequence[Cell]

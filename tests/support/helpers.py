@@ -76,7 +76,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Leaf by leaf, the largest error is within `tolerance` of the largest expected value."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, a), e in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
-        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        a, e = (np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64) for x in (a, e))
         bound = tolerance * np.abs(e).max(initial=0)
         assert a.shape == e.shape, jax.tree_util.keystr(path)
         np.testing.assert_allclose(a, e, 0, bound, equal_nan=False, err_msg=jax.tree_util.keystr(path))
