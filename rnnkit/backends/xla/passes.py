@@ -20,6 +20,7 @@ from rnnkit.backends.autodiff.step_program import Arguments, Dot, StepProgram
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks, spread_over_rows
 from rnnkit.backends.operations import Executor
 from rnnkit.backends.xla.tuning import Tuning
+from rnnkit.cells import forms
 from rnnkit.core import products
 
 T = TypeVar("T")
@@ -57,6 +58,8 @@ def forward(
     by_gate = tuning.arranges_weights and not taped and (not isinstance(rows, int) or rows > xs.shape[-1])
     kernels = () if kernel is None else recurrence.split_gates(kernel) if by_gate else (kernel,)
 
+    # The loop carries images in their own shape. If it flattened them, XLA would compute the gates twice.
+    images = recurrence.forms if recurrence.spatial_shape else {}
     outputs = recurrence.outputs(program.updated, program.output)
 
     def run_window(start: Array, length: int, carry: T) -> T:
@@ -71,6 +74,7 @@ def forward(
                 recurrence.add_bias(parts, operands.bias),
                 windows.read_step(operands.raw, start + offset, axis),
             )
+            state = state | forms.flatten(images, state)
             walker = Walker().give(program.arguments, Arguments(state, inputs, None, *constants, raw))
             walker.give(program.masks, windows.read_step(masks, start + offset))
             for dot in program.dots:
@@ -79,7 +83,8 @@ def forward(
                 )
             for node in program.effects:
                 walker.run(node)
-            return walker((program.updated, (outputs, residuals)))
+            state, results = walker((program.updated, (outputs, residuals)))
+            return state | forms.restore(images, state), results
 
         def keep(buffers: Any, results: Any, offset: Array) -> Any:
             moved = jax.tree.map(lambda steps: jnp.moveaxis(steps, 0, axis), results[0])
@@ -92,9 +97,9 @@ def forward(
     types = jax.tree.map(lambda value: value.type, (outputs, residuals))
     buffers = windows.allocate(types[0], steps, like, axis), windows.allocate(types[1], steps, like)
     state, (found, kept) = windows.loop(
-        run_window, (operands.state, buffers), steps, length, recurrence.reverse
+        run_window, (operands.state | forms.restore(images, operands.state), buffers), steps, length, recurrence.reverse
     )
-    return (state, found), kept
+    return (state | forms.flatten(images, state), found), kept
 
 
 def backward(

@@ -22,7 +22,7 @@ class Tuning(NamedTuple):
 
     def window_length(self, recurrence: Recurrence, xs: Array) -> int:
         """Enough steps for efficient matmuls, and few enough for small buffers."""
-        steps, rows = xs.shape[recurrence.time_axis], math.prod(xs.shape[:-1])
+        steps, rows = xs.shape[recurrence.time_axis], math.prod((*xs.shape[:-1], *recurrence.spatial_shape))
         if not isinstance(rows, int):  # A symbolic batch size, under jax.export.
             return steps
         # Several windows need a second copy of the weight gradients, which few or short ones do not pay for.
