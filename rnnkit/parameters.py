@@ -60,7 +60,7 @@ def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np
         for block in blocks:
             name = "a Weight's init" if weight.init else f"{weight.role}_init"
             validation.check_shape(f"the result of {name}", block.shape, weight.block, "one gate's")
-        shifted = [block + weight.offsets.get(gate, 0) for gate, block in enumerate(blocks)]
+        shifted = [weight.scale * block + weight.offsets.get(gate, 0) for gate, block in enumerate(blocks)]
         return (jnp.concatenate(shifted, axis=-1) if weight.block else shifted[0]).astype(dtype)
 
     wide = accumulation_dtype(dtype)

@@ -56,6 +56,7 @@ class Weight:
         gates: How many blocks there are.
         offsets: Constants added to the drawn blocks, by gate number.
         init: A function of `(key, block, dtype)` that draws each block, in place of the role's.
+        scale: Multiplies what is drawn, so that a weight can differ in size and still follow its role.
         key_of: The name of another weight whose key this one is drawn with, so that the two can agree.
     """
 
@@ -64,6 +65,7 @@ class Weight:
     gates: int = 1
     offsets: Mapping[int, float] = dataclasses.field(default_factory=dict)
     init: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True, compare=False)
+    scale: float = dataclasses.field(default=1.0, kw_only=True)
     key_of: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property

@@ -21,6 +21,9 @@ class LRUCell(Cell):
         h' = decay * h + exp(gamma_log) * (x @ (B_re + 1j * B_im))
         y = real(h' @ (C_re + 1j * C_im)) + x @ D
 
+    `init` makes `exp(gamma_log)` equal to `sqrt(1 - abs(decay) ** 2)`, so that `h` is about as large as the
+    input however long it remembers. `kernel_init` draws B, C and D, and each half of B gets half the variance.
+
     Attributes:
         features: The width of the output.
         state_size: The complex numbers in `h`; by default `features`.
@@ -54,12 +57,11 @@ class LRUCell(Cell):
 
     def weights(self, in_features: int) -> dict[str, Weight]:
         size = self.state_features()["h"]
-        half_variance = jax.nn.initializers.variance_scaling(0.5, "fan_in", "normal")
         return {
             "nu_log": Weight("elementwise", (size,), init=self._draw_nu_log),
             "theta_log": Weight("elementwise", (size,), init=self._draw_theta_log),
             "gamma_log": Weight("elementwise", (size,), init=self._draw_gamma_log, key_of="nu_log"),
-            **dict.fromkeys(("B_re", "B_im"), Weight("kernel", (in_features, size), init=half_variance)),
+            **dict.fromkeys(("B_re", "B_im"), Weight("kernel", (in_features, size), scale=0.5**0.5)),
             **dict.fromkeys(("C_re", "C_im"), Weight("kernel", (size, self.features))),
             "D": Weight("kernel", (in_features, self.features)),
         }

@@ -23,14 +23,17 @@ class SLSTMCell(Cell):
     Attributes:
         features: The width of each part of the state.
         num_heads: The units form this many groups, and each unit reads only the `h` of its own.
+        forget_bias: Added to the forget gate's bias by `init`. It is no part of the maths.
     """
 
     num_heads: int = dataclasses.field(default=1, kw_only=True)
+    forget_bias: float = dataclasses.field(default=1.0, kw_only=True)
     gates = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
         validation.check_count("num_heads", self.num_heads)
+        validation.check_number("forget_bias", self.forget_bias)
         if self.features % self.num_heads:
             raise ValueError(f"num_heads={self.num_heads} must divide features={self.features}")
 
@@ -40,7 +43,8 @@ class SLSTMCell(Cell):
     def weights(self, in_features: int) -> dict[str, Weight]:
         head = self.features // self.num_heads
         blocks = Weight("recurrent_kernel", (head, head), self.gates * self.num_heads)
-        return super().weights(in_features) | {"recurrent_kernel": blocks}
+        bias = Weight("bias", (self.features,), self.gates, offsets={1: self.forget_bias})
+        return super().weights(in_features) | {"recurrent_kernel": blocks, "bias": bias}
 
     def update(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> State:
         i, f, z, o = map(jnp.add, inputs, ops.block_dot("recurrent_kernel", state["h"], 4))

@@ -10,6 +10,20 @@ from tests.support import oracle
 from tests.support.helpers import KEY, assert_close, normal, parts, random_like, random_params, random_parts
 
 
+def halves(state):
+    """A state as the oracle holds it."""
+    imaginary = {f"{name}.imag": part.imag for name, part in state.items() if np.iscomplexobj(part)}
+    return {name: part.real for name, part in state.items()} | imaginary
+
+
+def whole(state):
+    return {
+        name: part + 1j * state[f"{name}.imag"] if f"{name}.imag" in state else part
+        for name, part in state.items()
+        if "." not in name
+    }
+
+
 def compare(
     cell,
     rnn,
@@ -25,20 +39,23 @@ def compare(
     return_states=False,
 ):
     """Returns a function that computes the checked arrays again."""
-    batch, steps, features = xs.shape
+    batch, steps, *_, features = xs.shape
+    sides = rnn.cell.side_features()
     args = {
         "params": random_params(rnn, features),
         "xs": xs,
-        "state": random_parts(rnn, (batch,), 1),
-        "reset_to": random_parts(rnn, (batch,), 2),
+        "state": halves(random_parts(rnn, (batch,), 1, xs)),
+        "reset_to": halves(random_parts(rnn, (batch,), 2, xs)),
+        "sides": [normal(4 + seed, batch, steps, width) for seed, width in enumerate(sides.values())],
     }
 
     def ours(args):
         carry, ys, *history = rnn.apply(
             args["params"],
             args["xs"],
-            initial_carry=rnn.initialize_carry((batch,), **args["state"]),
-            reset_to=rnn.initialize_carry((batch,), **args["reset_to"]),
+            initial_carry=rnn.initialize_carry((batch,), **whole(args["state"])),
+            reset_to=rnn.initialize_carry((batch,), **whole(args["reset_to"])),
+            side_inputs=dict(zip(sides, args["sides"], strict=True)),
             mask=mask,
             resets=resets,
             key=KEY,
@@ -46,7 +63,7 @@ def compare(
             deterministic=deterministic,
             return_states=return_states,
         )
-        return parts(carry), ys, *map(parts, history)
+        return halves(parts(carry)), ys, *(halves(parts(states)) for states in history)
 
     within = np.arange(steps) < (np.full(batch, steps) if lengths is None else lengths)[:, None]
     real = within if mask is None else within & mask

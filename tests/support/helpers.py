@@ -38,7 +38,12 @@ def normal(seed, *shape, dtype=np.float32):
 
 def random_like(tree, seed=0, scale=1.0):
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda leaf: (scale * rng.normal(size=leaf.shape)).astype(leaf.dtype), tree)
+
+    def draw(leaf):
+        imaginary = 1j * rng.normal(size=leaf.shape) if leaf.dtype.kind == "c" else 0
+        return np.asarray(scale * (rng.normal(size=leaf.shape) + imaginary)).astype(leaf.dtype)
+
+    return jax.tree.map(draw, tree)
 
 
 def random_params(rnn, in_features, seed=0):
@@ -52,8 +57,8 @@ def parts(carry):
     return {name: getattr(carry, name) for name in carry.states[0]}
 
 
-def random_parts(rnn, batch_shape, seed=1):
-    state = random_like(jax.eval_shape(lambda: parts(rnn.initialize_carry(batch_shape))), seed)
+def random_parts(rnn, batch_shape, seed=1, like=None):
+    state = random_like(jax.eval_shape(lambda: parts(rnn.initialize_carry(batch_shape, like=like))), seed)
     return {
         name: 1 + abs(part) if name == "n" else part for name, part in state.items()
     }  # sLSTM divides by n.
