@@ -31,7 +31,9 @@ def inputs_for(cell):
 
 
 def regularizers(cell):
-    on_matrix = {"recurrent_dropout_rate": 0.25, "weight_dropout_rate": 0.2} if cell.recurrent_matrices() else {}
+    on_matrix = (
+        {"recurrent_dropout_rate": 0.25, "weight_dropout_rate": 0.2} if cell.recurrent_matrices() else {}
+    )
     return {"input_dropout_rate": 0.2, "zoneout_rate": 0.15, **on_matrix}
 
 
@@ -49,7 +51,9 @@ def test_one_layer_matches_the_oracle(name, path):
 def test_a_checkpointed_stack_matches_the_oracle(name, path):
     cell = CELLS[name][0]
     options = {"num_layers": 2, "bidirectional": True, "dropout_rate": 0.3, "checkpoint_every": 3}
-    rnn = rnnkit.RNN(cell, implementation=path, use_bias=False, truncate_every=2, **options, **regularizers(cell))
+    rnn = rnnkit.RNN(
+        cell, implementation=path, use_bias=False, truncate_every=2, **options, **regularizers(cell)
+    )
     conformance.compare(name, rnn, inputs_for(cell), MASK, RESETS, None)
 
 

@@ -199,7 +199,9 @@ def run(cell, params, xs, state, reset_to, mask, resets, options=None, ids=None,
     shapes, output = {k: v.shape[2:] for k, v in state.items()}, OUTPUTS.get(cell, lambda p, s, x: s["h"])
 
     def kept_units(rate, layer, counters, shape, *address):
-        return keep(key, rate, layer, ids, counters, int(np.prod(shape)), *address).reshape(mask.shape + shape)
+        return keep(key, rate, layer, ids, counters, int(np.prod(shape)), *address).reshape(
+            mask.shape + shape
+        )
 
     def factor(rate, layer, counters, shape, *address):
         if key is None:

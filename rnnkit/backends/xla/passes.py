@@ -97,7 +97,11 @@ def forward(
     types = jax.tree.map(lambda value: value.type, (outputs, residuals))
     buffers = windows.allocate(types[0], steps, like, axis), windows.allocate(types[1], steps, like)
     state, (found, kept) = windows.loop(
-        run_window, (operands.state | forms.restore(images, operands.state), buffers), steps, length, recurrence.reverse
+        run_window,
+        (operands.state | forms.restore(images, operands.state), buffers),
+        steps,
+        length,
+        recurrence.reverse,
     )
     return (state | forms.flatten(images, state), found), kept
 
