@@ -33,8 +33,7 @@ def refusal(recurrence: Recurrence, shape: Shape, machine: Machine) -> str | Non
         return "it has no recurrent dropout"
     if machine.platform == "cpu" and not recurrence.named_path:
         return "it does more work than a loop over time, which only an accelerator repays"
-    widths = shape[-1], recurrence.later_in_features or shape[-1]
-    return _nonlinearity(recurrence, widths[0]) or _nonlinearity(recurrence, widths[1])
+    return _nonlinearity(recurrence, shape[-1])
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
@@ -65,7 +64,7 @@ def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results
             before = jnp.where(
                 is_first[..., None], start, jnp.roll(after, -1 if recurrence.reverse else 1, axis)
             )
-            return jnp.where(masks.cuts[..., None], lax.stop_gradient(before), start)  # type: ignore[index]
+            return jnp.where(masks.cuts[..., None], lax.stop_gradient(before), start)
 
         states = scan(is_first | masks.cuts, jax.tree.map(enter, initial, lax.stop_gradient(states)))
 

@@ -22,7 +22,7 @@ class LRUCell(Cell):
         y = real(h' @ (C_re + 1j * C_im)) + x @ D
 
     `init` makes `exp(gamma_log)` equal to `sqrt(1 - abs(decay) ** 2)`, so that `h` is about as large as the
-    input however long it remembers. `kernel_init` draws B, C and D, and each half of B gets half the variance.
+    input however long it remembers. `kernel_init` draws B, C and D, and B's two parts share the variance.
 
     Attributes:
         features: The width of the output.

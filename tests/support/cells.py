@@ -26,7 +26,7 @@ class SLSTMCell(rnnkit.Cell):
 
     def update(self, state, inputs, vectors, ops):
         recurrent = ops.dot("recurrent_kernel", state["h"], 4)
-        i, f, z, o = (from_x + from_h for from_x, from_h in zip(inputs, recurrent))
+        i, f, z, o = (from_x + from_h for from_x, from_h in zip(inputs, recurrent, strict=True))
         m = jnp.maximum(f + state["m"], i)  # Keeps the exponential gates at or below 1.
         i, f = jnp.exp(i - m), jnp.exp(f + state["m"] - m)
         c, n = f * state["c"] + i * ops.tanh(z), f * state["n"] + i
