@@ -124,7 +124,7 @@ def collect(
 
 
 def estimate_advantages(rollout: Rollout, last_value: Array) -> Array:
-    """Generalised advantage estimation, by Schulman et al. (2016)."""
+    """Generalised advantage estimation (GAE). No reward counts for an episode before its own."""
     discounts = DISCOUNT * ~rollout.done
     next_values = jnp.concatenate([rollout.value[1:], last_value[None]])
     errors = rollout.reward + discounts * next_values - rollout.value
@@ -137,7 +137,7 @@ def estimate_advantages(rollout: Rollout, last_value: Array) -> Array:
 
 
 def ppo_loss(params: Any, agent: Agent, carry: Carry, rollout: Rollout, advantages: Array) -> Array:
-    """The clipped objective of Schulman et al. (2017). `carry` is the state from before the rollout."""
+    """PPO's clipped objective, with value and entropy terms. `carry` is from before the rollout."""
     results: Any = agent.apply(params, carry, rollout.observation, rollout.reset)
     logits, values = results
     ratios = jnp.exp(log_probability_of(rollout.action, logits) - rollout.log_probability)
