@@ -22,14 +22,21 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 
 import rnnkit
-from benchmarks import comparison, options, reinforcement, report
+from benchmarks import comparison, models, options, reinforcement, report
 from benchmarks.cases import BUDGET, Case, Suite
 from benchmarks.peak import CORES
 from benchmarks.workloads import Shape, with_rnnkit
 
-TABLES = {"peers": comparison.SUITES, "options": options.SUITES, "reinforcement": reinforcement.SUITES}
+TABLES = {
+    "peers": comparison.SUITES,
+    "options": options.SUITES,
+    "models": models.SUITES,
+    "lengths": models.LENGTHS,
+    "reinforcement": reinforcement.SUITES,
+}
 LAYOUTS: dict[str, Any] = {
     "options": functools.partial(report.summary, costs=True),
+    "lengths": report.grid,
     "reinforcement": report.grid,
 }
 PACKAGES = {
@@ -38,6 +45,7 @@ PACKAGES = {
     "PyTorch": "torch",
     "onnxruntime": "onnxruntime",
     "OpenVINO": "openvino",
+    "xlstm": "xlstm",
 }
 
 

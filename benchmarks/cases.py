@@ -16,7 +16,7 @@ BUDGET = 2e9
 
 class Case(NamedTuple):
     layer: str
-    """A cell, after "ragged" or "stacked" if it is not a single layer without padding."""
+    """The name of a cell, which may follow a word for its form, as in "ragged GRU" or "stacked LSTM"."""
     shape: Shape
     rounds: int
     peers: frozenset[str]

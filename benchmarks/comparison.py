@@ -111,7 +111,7 @@ def share_of_peak(case: Case) -> Iterator[Measurement]:
     if jax.default_backend() != "cpu" or not importlib.util.find_spec("llvmlite"):
         return
     rnn, (steps, batch, inputs, width) = case.rnn(), case.shape
-    flops = 2 * steps * batch * (inputs + width) * width * rnn.cell.gates
+    flops = 2 * steps * batch * (inputs + width) * width * rnn.cells[0].gates
     runs = {work: with_rnnkit(rnn, case.shape, train) for work, train in PASSES.items()}
     times, rate = timing.race(runs, case.rounds), peak.flops_per_second()
     for work, train in PASSES.items():

@@ -14,6 +14,7 @@ import rnnkit
 import rnnkit.convert
 from benchmarks.peak import CORES
 from benchmarks.timing import Run
+from benchmarks.workloads import check
 
 # Both libraries report their use over the network by default. OpenVINO's client is a package of its own,
 # and it takes a stub where that cannot be imported.
@@ -26,16 +27,11 @@ class Model(NamedTuple):
     feed: dict[str, np.ndarray]
     expected: np.ndarray
 
-    def check(self, peer: str, first_output: np.ndarray) -> None:
-        """The bound is too tight for a peer that multiplies in bfloat16."""
-        message = f"{peer} does not compute what rnnkit does"
-        np.testing.assert_allclose(first_output, self.expected, rtol=0, atol=1e-4, err_msg=message)
-
 
 def of_sequences(rnn: rnnkit.RNN, params: Any, xs: Any, lengths: np.ndarray | None, ys: Any) -> Model:
     """Inputs and outputs are in the operator's own time-major layout, so nothing is transposed."""
     exported = rnnkit.convert.to_onnx(rnn, params, seq_lengths=lengths is not None)
-    expected = np.reshape(ys, (*ys.shape[:2], -1, rnn.cell.features)).transpose(1, 2, 0, 3)
+    expected = np.reshape(ys, (*ys.shape[:2], -1, rnn.cells[0].features)).transpose(1, 2, 0, 3)
     inputs = [np.swapaxes(xs, 0, 1), *([] if lengths is None else [lengths])]
     return _recurrent_part(exported, inputs, slice(1), expected)
 
@@ -43,7 +39,7 @@ def of_sequences(rnn: rnnkit.RNN, params: Any, xs: Any, lengths: np.ndarray | No
 def of_step(rnn: rnnkit.RNN, params: Any, carry: rnnkit.Carry, x: Any, y: Any) -> Model:
     """The model takes the state and returns the next one."""
     exported = rnnkit.convert.to_onnx(rnn, params, seq_lengths=False, initial_state=True)
-    inputs = [x[None], *(getattr(carry, part) for part in rnn.cell.state_features())]
+    inputs = [x[None], *(getattr(carry, part) for part in rnn.cells[0].state_features())]
     return _recurrent_part(exported, inputs, slice(1, None), np.asarray(y)[None])
 
 
@@ -83,7 +79,7 @@ def with_onnxruntime(model: Model, bound: bool = False) -> list[Run]:
         session = onnxruntime.InferenceSession(model.serialized, settings, ["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
         results = session.run(names, model.feed)
-        model.check("onnxruntime", results[0])
+        check("onnxruntime", results[0], model.expected)
         if not bound:
             return functools.partial(session.run, names, model.feed)
         binding, to_value = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy
@@ -107,7 +103,7 @@ def with_openvino(model: Model) -> list[Run]:
             core.read_model(model.serialized), "CPU", settings | {"INFERENCE_NUM_THREADS": threads}
         )
         request = compiled.create_infer_request()
-        model.check("OpenVINO", request.infer(model.feed)[0])
+        check("OpenVINO", request.infer(model.feed)[0], model.expected)
         return functools.partial(request.infer, share_outputs=True)  # The request keeps its inputs.
 
     return [way(threads) for threads in {CORES, 1}]

@@ -75,12 +75,13 @@ def one_layer(case: Case) -> Iterator[Measurement]:
         variant = case.rnn(**options)
         variants[name] = with_rnnkit(variant, shape, True, key=KEY if variant.has_dropout else None)
     if case.cell == "LSTM":
+        variants["Peepholes"] = with_rnnkit(case.rnn(peepholes=True), shape, True)
         variants["A user's LSTM"] = with_rnnkit(rnnkit.RNN(UsersLSTMCell(shape.width)), shape, True)
     yield from _over(case, "Training the plain layer", plain, variants)
 
 
 def two_layers(case: Case) -> Iterator[Measurement]:
-    """Training with dropout between two layers, with a key from `fold_in` and from a stream."""
+    """Training with a residual connection, and with dropout whose key is from `fold_in` or a stream."""
     rnn, plain = case.rnn(dropout_rate=0.2), with_rnnkit(case.rnn(), case.shape, True)
 
     def with_key(params: Any, xs: Array, step: Array) -> Array:
@@ -94,7 +95,9 @@ def two_layers(case: Case) -> Iterator[Measurement]:
         return block(rng.Stream(0, step), params, xs)
 
     dropout, ledger = (compile_work(outputs, *plain.args[:2], True, 1) for outputs in (with_key, with_stream))
-    yield from _over(case, "Training two plain layers", plain, {"Dropout between layers": dropout})
+    residual = with_rnnkit(case.rnn(residual=True), case.shape, True)
+    variants = {"Dropout between layers": dropout, "A residual connection": residual}
+    yield from _over(case, "Training two plain layers", plain, variants)
     yield from _over(case, "That dropout, keyed by `fold_in`", dropout, {"The ledger": ledger})
 
 

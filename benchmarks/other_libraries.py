@@ -1,4 +1,4 @@
-"""Sets up a workload in Flax, Keras or PyTorch, in the way that each runs fastest."""
+"""Sets up a workload in Flax, Keras, PyTorch or xlstm, in the way that each runs fastest."""
 
 import functools
 import importlib.util
@@ -12,7 +12,7 @@ from jax import Array
 
 from benchmarks.peak import CORES
 from benchmarks.timing import Run
-from benchmarks.workloads import Compiled, Form, Shape, compile_work, random_like, random_weights
+from benchmarks.workloads import Compiled, Form, Shape, check, compile_work, random_like, random_weights
 
 FLAX_CELLS: dict[str, Any] = {"LSTM": nn.OptimizedLSTMCell, "GRU": nn.GRUCell}
 DENSE = Form()
@@ -94,10 +94,33 @@ def with_torch(cell: str, shape: Shape, train: bool, dtype: str = "float32", for
             torch.cuda.synchronize()
         return result
 
-    return [run] if on_gpu else on_torch_threads(run)
+    return [run] if on_gpu else _on_torch_threads(run)
 
 
-def on_torch_threads(run: Run) -> list[Run]:
+def with_xlstm(weights: dict[str, Array], xs: Array, heads: int, input_gradient: Array) -> list[Run]:
+    """Trains the package's sLSTM cell behind a dense projection, with an `SLSTM`'s weights, on a CPU."""
+    import torch
+    from xlstm.blocks.slstm.cell import sLSTMCell, sLSTMCellConfig
+
+    kernel, blocks, bias = (
+        torch.tensor(np.array(weights[name])) for name in ("kernel", "recurrent_kernel", "bias")
+    )
+    size = len(blocks)
+    layouts = {"input_shape": "SBGNH", "output_shape": "SBH"}
+    cell = sLSTMCell(sLSTMCellConfig(heads * size, heads, backend="vanilla", dtype="float32", **layouts))
+    by_head = blocks.reshape(size, 4, heads, size).permute(2, 1, 3, 0).reshape(heads, 4 * size, size)
+    cell.load_state_dict({"_recurrent_kernel_": by_head, "_bias_": bias})
+    inputs = torch.tensor(np.asarray(xs).swapaxes(0, 1).copy())
+    arguments = [inputs.requires_grad_(), kernel.requires_grad_(), *cell.parameters()]
+
+    def run() -> Any:
+        return torch.autograd.grad(cell(inputs @ kernel)[0].square().sum(), arguments)
+
+    check("xlstm", run()[0].swapaxes(0, 1), input_gradient)
+    return _on_torch_threads(run)
+
+
+def _on_torch_threads(run: Run) -> list[Run]:
     """Two ways to run, on all cores and on one, since a narrow layer is often faster on one."""
     import torch
 

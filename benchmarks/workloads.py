@@ -98,6 +98,12 @@ def compile_work(
     return Compiled(differentiated(outputs, train), params, xs, *more, options=options)
 
 
+def check(peer: str, actual: Any, expected: Any) -> None:
+    """Refuses a peer that does other work. The bound is too tight for one that multiplies in bfloat16."""
+    expected, message = np.asarray(expected), f"{peer} does not compute what rnnkit does"
+    np.testing.assert_allclose(actual, expected, 0, 1e-4 * np.abs(expected).max(), False, message)
+
+
 @functools.lru_cache(4)
 def normal(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     """Contestants share their inputs and weights, so that none is luckier in where they lie in memory."""

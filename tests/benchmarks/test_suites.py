@@ -49,6 +49,20 @@ def test_the_options_give_a_table():
 
 
 @pytest.mark.slow
+def test_the_newer_models_agree_with_their_peers_and_give_two_tables():
+    rows = benchmark("models", "lengths", *TOY)
+    assert rows >= {
+        ("Training `MinGRU`", "`lax.scan`"),
+        ("Compiling training `MinGRU`", "`lax.associative_scan`"),
+        ("Training `LRU`", "`lax.associative_scan`"),
+        ("Forward `linear_scan`", "`lax.scan`"),
+        ("Training `ConvLSTM`", "Flax"),
+        ("checkpointed LSTM", "B, in, H = 5, 3, 4"),
+    }
+    assert (("Training `SLSTM`, 4 heads", "xlstm") in rows) == bool(importlib.util.find_spec("xlstm"))
+
+
+@pytest.mark.slow
 def test_a_run_that_is_stopped_prints_the_cases_that_it_finished():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, "eager", "--random", "500"], cwd=ROOT, **pipes) as process:
