@@ -4,12 +4,13 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from rnnkit.cells.base import Cell, Gates, Ops, State, Weight, Weights
+from rnnkit.cells.activations import GatedCell, as_function
+from rnnkit.cells.base import Gates, Ops, State, Weight, Weights
 from rnnkit.core import validation
 
 
 @dataclasses.dataclass(frozen=True)
-class ConvLSTMCell(Cell):
+class ConvLSTMCell(GatedCell):
     """The ConvLSTM of Shi et al. (2015), without peepholes. One step's input is `[*batch, *spatial, C]`::
 
         i, f, g, o = convolve(x, kernel) + convolve(h, recurrent_kernel) + bias
@@ -20,6 +21,7 @@ class ConvLSTMCell(Cell):
         features: The channels of `h` and `c`.
         kernel_size: The window's size on each spatial axis, such as `(3, 3)`. The padding is "SAME".
         forget_bias: Added to the forget gate's bias by `init`. It is no part of the maths.
+        activation: As in `LSTMCell`, and so are `gate_activation` and `clip`.
     """
 
     kernel_size: tuple[int, ...]
@@ -57,5 +59,5 @@ class ConvLSTMCell(Cell):
             ops.convolve("recurrent_kernel", state["h"], 1),
         )
         i, f, g, o = jnp.split(from_x + from_h + vectors.get("bias", 0), 4, axis=-1)
-        c = ops.sigmoid(f) * state["c"] + ops.sigmoid(i) * ops.tanh(g)
-        return {"h": ops.sigmoid(o) * jnp.tanh(c), "c": c}
+        c = self.gate(f, ops) * state["c"] + self.gate(i, ops) * self.activate(g, ops)
+        return {"h": self.gate(o, ops) * as_function(self.activation)(c), "c": c}

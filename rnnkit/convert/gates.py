@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnkit.cells import Cell, ElmanCell, GRUCell, LSTMCell
+from rnnkit.cells import Cell, ConvLSTMCell, ElmanCell, GRUCell, LSTMCell
 from rnnkit.core.precision import accumulation_dtype, common_dtype
 
 Arrays = dict[str, np.ndarray]
 Orders = Mapping[type[Cell], str]
 """A letter for each gate of each cell, in the order in which a framework stores them."""
 
-OUR_ORDERS: Orders = {LSTMCell: "ifgo", GRUCell: "rzn", ElmanCell: "h"}
+OUR_ORDERS: Orders = {LSTMCell: "ifgo", GRUCell: "rzn", ElmanCell: "h", ConvLSTMCell: "ifgo"}
 OUR_PEEPHOLES = "ifo"
 
 

@@ -1,6 +1,7 @@
 """The options `activation`, `gate_activation`, `output_activation` and `clip`."""
 
 import dataclasses
+import math
 import pickle
 
 import jax
@@ -34,6 +35,7 @@ DEFINITIONS = {
     "celu": elu,
     "selu": lambda x: 1.050700987 * elu(x, 1.673263242),
     "gelu": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "exact_gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "hard_sigmoid": lambda x: (x / 6 + 0.5).clip(0, 1),
@@ -70,7 +72,7 @@ class EveryActivation(rnnkit.Cell):
 
 
 def test_every_activation_and_its_slope_follow_the_definition_in_the_native_kernels():
-    assert activations.FUNCTIONS.keys() - {"exact_gelu"} <= DEFINITIONS.keys()
+    assert activations.FUNCTIONS.keys() <= DEFINITIONS.keys()
     rnn = rnnkit.RNN(EveryActivation(1), implementation="native")
     xs = np.linspace(-6.9, 7.1, 24, dtype=np.float32)
 

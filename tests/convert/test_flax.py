@@ -1,5 +1,7 @@
 """From Flax's own recurrent modules, against those modules."""
 
+import operator
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -56,6 +58,8 @@ CELLS = {
     "tanh": ("SimpleCell", {}),
     "relu": ("SimpleCell", {"activation_fn": nn.relu}),
     "residual": ("SimpleCell", {"residual": True}),
+    "hard": ("OptimizedLSTMCell", {"gate_fn": nn.hard_sigmoid, "activation_fn": nn.relu}),
+    "own": ("GRUCell", {"gate_fn": lambda x: nn.sigmoid(2 * x), "activation_fn": nn.gelu}),
 }
 
 
@@ -127,6 +131,48 @@ def test_the_defaults_are_recognized_under_other_names(flax):
     assert_matches(flax, module)
 
 
+def test_functions_are_the_same_only_if_all_their_maths_is():
+    def convert(*functions):
+        module = nn.Bidirectional(*(nn.RNN(nn.SimpleCell(WIDTH, activation_fn=f)) for f in functions))
+        return from_flax(*Linen().randomized(module)[0])[0].cell.activation
+
+    def scaled(scale):
+        scales = np.full(WIDTH, scale, np.float32)
+        return jax.jit(lambda x: jnp.broadcast_to(scales, x.shape) * x)
+
+    assert convert(nn.relu, lambda x: nn.relu(x)) == "relu"
+    assert convert(first := scaled(2), scaled(2)) is first
+    for other in [(scaled(2), scaled(3)), (nn.relu, lambda x: jnp.minimum(nn.relu(x), 1e6))]:
+        with pytest.raises(ValueError, match="same cell"):
+            convert(*other)
+
+
+def test_an_activation_with_parameters_is_refused(flax):
+    activation = nn.PReLU() if flax.api is nn else flax.api.PReLU()
+    with pytest.raises(ValueError, match=r"(?s)activation_fn=.*PReLU.*no modules"):
+        from_flax(*flax.randomized(flax.cell("SimpleCell", activation_fn=activation))[0])
+
+
+@pytest.mark.parametrize(
+    ("merge_fn", "merge"),
+    [(jnp.add, "sum"), (operator.add, "sum"), (lambda a, b: (a + b) / 2.0, "mean")],
+    ids=["jnp.add", "operator.add", "mean"],
+)
+def test_merges_match(merge_fn, merge):
+    module = nn.Bidirectional(nn.RNN(nn.GRUCell(WIDTH)), nn.RNN(nn.GRUCell(WIDTH)), merge_fn=merge_fn)
+    assert from_flax(*Linen().randomized(module)[0])[0] == rnnkit.GRU(WIDTH, bidirectional=True, merge=merge)
+    if merge == "mean":
+        assert_matches(Linen(), module)
+
+
+def test_cells_under_remat_and_jit_match():
+    assert_matches(Linen(), nn.RNN(nn.jit(nn.remat(nn.GRUCell))(WIDTH)))
+    arguments, _ = Linen().randomized(nn.RNN(nn.LSTMCell(WIDTH)))
+    for lift in (nn.remat, nn.jit):
+        for module in (nn.RNN(lift(nn.LSTMCell)(WIDTH)), lift(nn.RNN)(nn.LSTMCell(WIDTH))):
+            assert_equal(from_flax(module, arguments[1])[1], from_flax(*arguments)[1])
+
+
 @pytest.mark.parametrize("param_dtype", ["float32", "bfloat16"])
 def test_dtypes_are_kept(flax, param_dtype):
     zeros = {"recurrent_kernel_init": jax.nn.initializers.zeros}
@@ -141,10 +187,7 @@ def test_dtypes_are_kept(flax, param_dtype):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("LSTMCell", {"gate_fn": nn.hard_sigmoid}, "gate_fn=hard_sigmoid"),
-        ("GRUCell", {"activation_fn": nn.relu}, "activation_fn=relu"),
-        ("SimpleCell", {"activation_fn": nn.gelu}, "activation_fn=gelu"),
-        ("SimpleCell", {"activation_fn": lambda x: jnp.minimum(nn.relu(x), 1e6)}, "activation_fn=<lambda>"),
+        ("LSTMCell", {"gate_fn": lambda x: x[..., :1]}, "gate_fn=<lambda>"),
         ("SimpleCell", {"residual": True, "dtype": jnp.bfloat16}, "residual=True"),
         ("GRUCell", {"carry_init": nn.initializers.ones}, "carry_init=ones"),
     ],
@@ -161,8 +204,8 @@ def test_other_bidirectionals_are_refused(flax):
         module = flax.api.Bidirectional(flax.api.RNN(flax.cell("GRUCell")), flax.api.RNN(backward), **options)
         return from_flax(*flax.randomized(module)[0])
 
-    with pytest.raises(ValueError, match="merge_fn=add"):
-        convert(flax.cell("GRUCell"), merge_fn=jnp.add)
+    with pytest.raises(ValueError, match="merge_fn=multiply"):
+        convert(flax.cell("GRUCell"), merge_fn=jnp.multiply)
     with pytest.raises(ValueError, match="merge_fn=<lambda>"):
         convert(flax.cell("GRUCell"), merge_fn=lambda first, second: jnp.concatenate([second, first], -1))
     with pytest.raises(ValueError, match=r"forward_rnn.*features=5.*backward_rnn.*features=2"):
@@ -211,6 +254,9 @@ def test_faulty_linen_arguments_are_refused():
         ((cell, params | {"hr": params["hn"]}), r"unknown keys 'hr\.bias'"),
         ((cell, params | {"hn": params["hr"]}), r"lacks the keys 'hn\.bias'"),
         ((Doubled(WIDTH), params), r"Doubled.*GRUCell\.__call__"),
+        ((nn.remat(Doubled)(WIDTH), params), r"CheckpointDoubled.*GRUCell\.__call__"),
+        ((nn.scan(nn.GRUCell, reverse=True)(WIDTH), params), r"ScanGRUCell.*nn\.scan hides its direction"),
+        ((nn.map_variables(nn.GRUCell, "params")(WIDTH), params), r"Map_variablesGRUCell.*__call__"),
         ((nn.RNN(nn.MGUCell(WIDTH)), {"cell": params}), "cannot convert a MGUCell"),
         ((rnnkit.linen.RNN(rnnkit.GRUCell(WIDTH)), params), r"cannot convert a RNN of rnnkit\.linen"),
     ]:

@@ -372,6 +372,32 @@ def test_a_head_that_is_not_recurrent_is_left_out(head):
     assert from_onnx(with_a_head(head))[0] == rnnkit.GRU(WIDTH, reset_after=False)
 
 
+@pytest.mark.parametrize(
+    ("last", "width", "extra", "is_cell"),
+    [
+        pytest.param("Identity", WIDTH, [], True, id="a cell"),
+        pytest.param("MatMul", WIDTH, [], False, id="a further layer"),
+        pytest.param("Identity", 1, [], False, id="another width"),
+        pytest.param("Identity", WIDTH, ["", "old"], False, id="a skip connection"),
+    ],
+)
+def test_one_step_of_a_cell_is_told_from_a_head_with_a_second_input(last, width, extra, is_cell):
+    nodes = [
+        *recurrent("GRU", "a", extra=extra),
+        *(constant(name, normal(0, WIDTH, width)) for name in ("matrix", "head")),
+        *(make_node("MatMul", [name, "matrix"], [f"{name}.product"]) for name in ("old", "a.h")),
+        make_node("Add", ["old.product", "a.h.product"], ["sum"]),
+        make_node("Tanh", ["sum"], ["activated"]),
+        make_node(last, ["activated", "head"][: 1 + (last == "MatMul")], ["new"]),
+    ]
+    model = make_model(nodes, {"X": XS.swapaxes(0, 1), "old": normal(0, 1, BATCH, WIDTH)})
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("new", 1, (1, BATCH, width)))
+    if is_cell:
+        with pytest.raises(ValueError, match=r"'new' may be the next value of the input 'old'.*\[\['a'\]\]"):
+            from_onnx(model)
+    assert from_onnx(model, "a" if is_cell else None)[0] == rnnkit.GRU(WIDTH, reset_after=False)
+
+
 def two_layers(link, extra=(), outputs=None, **upper):
     lower = recurrent("GRU", "a", direction="bidirectional")
     upper = recurrent(
@@ -460,9 +486,28 @@ def test_nodes_that_are_no_stack_are_listed(make):
         from_onnx(make())
 
 
-def test_a_stack_of_unlike_layers_is_refused():
-    with pytest.raises(ValueError, match=r"same cell.*'a'.*reset_after=False.*'b'.*reset_after=True"):
-        from_onnx(two_layers(joining(), linear_before_reset=1))
+def summing(name, outputs, axis=1):
+    return [
+        constant(f"{name}.axes", [axis]),
+        make_node("ReduceSum", [outputs, f"{name}.axes"], [name], keepdims=0),
+    ]
+
+
+def test_a_stack_that_sums_its_directions_must_do_so_at_every_layer():
+    model = two_layers(summing("joined", "a.Y"), width=WIDTH, outputs=["top"])
+    model.graph.node.extend(summing("top", "b.Y"))
+    ys = serve(model).run(None, {"X": XS.swapaxes(0, 1)})[0]
+    assert_close(run(*from_onnx(model), lengths=None)[1], ys.swapaxes(0, 1))
+    assert from_onnx(model, "b")[0].merge == "concat"
+    model = two_layers(summing("joined", "a.Y"), width=WIDTH, outputs=["top"])
+    model.graph.node.extend(summing("top", "b.Y", axis=0))
+    with pytest.raises(ValueError, match=r"same merge.*'a' has sum.*'b' has concat"):
+        from_onnx(model)
+
+
+def test_the_layers_of_a_stack_may_differ_in_all_but_their_directions():
+    model = two_layers(joining(), linear_before_reset=1, clip=0.5)
+    assert_outputs_match(model, from_onnx(model))
     with pytest.raises(ValueError, match="same number of directions"):
         from_onnx(two_layers(joining(), direction="forward"))
 

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import rnnkit
+from rnnkit.cells.activations import as_function
 from rnnkit.convert import from_keras
+from rnnkit.convert.keras import ACTIVATIONS
 from tests.support.convert_helpers import BATCH, IN, REAL, STEPS, WIDTH, XS, dtypes, real_steps, run
-from tests.support.helpers import assert_close, parts, random_like, random_parts
+from tests.support.helpers import assert_close, normal, parts, random_like, random_parts
 
 # On import, Keras writes its settings to its home, and loads TensorFlow unless told otherwise.
 with tempfile.TemporaryDirectory() as home:
@@ -83,6 +85,116 @@ def test_layers_match(kind, form):
     layer = KINDS[kind](WIDTH, **EVERYTHING, **options)
     rnn = assert_matches(built(layers.Bidirectional(layer) if form == "bidirectional" else layer))
     assert (rnn.reverse, rnn.use_bias) == (bool(options), not options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation", "recurrent_activation"),
+    [
+        ("lstm", "relu", "hard_sigmoid"),
+        ("gru", "softsign", "hard_sigmoid"),
+        ("gru_before", "gelu", "sigmoid"),
+    ],
+)
+def test_other_activations_match(kind, activation, recurrent_activation):
+    options = {"activation": activation, "recurrent_activation": recurrent_activation}
+    assert_matches(built(KINDS[kind](WIDTH, **options, **EVERYTHING)))
+
+
+def test_each_activation_is_the_function_that_keras_means():
+    xs = np.linspace(-7, 7, 30, dtype=np.float32).reshape(-1, 2)
+    as_layers = layers.LeakyReLU(0.1), layers.ELU(0.5), layers.ReLU(), layers.ReLU(negative_slope=0.3)
+    of_ops = [getattr(keras.ops, name) for name in ACTIVATIONS if hasattr(keras.ops, name) and name != "gelu"]
+    functions = (keras.ops.gelu, "squareplus", lambda x: 2 * keras.ops.tanh(x)) * (backend == "jax")
+    for activation in (*ACTIVATIONS, None, *as_layers, *of_ops, *functions):
+        cell = layers.SimpleRNNCell(2, activation=activation, recurrent_initializer="zeros")
+        ours = from_keras(built(cell, (1, 2)))[0].cell.activation
+        assert_close(as_function(ours)(xs), to_numpy(cell.activation(keras.ops.convert_to_tensor(xs))))
+
+
+@pytest.mark.parametrize(
+    ("window", "options"),
+    [
+        ((2,), {"data_format": "channels_first", "use_bias": False}),
+        (
+            (3, 2),
+            {
+                "activation": "relu",
+                "recurrent_activation": "hard_sigmoid",
+                "dropout": 0.25,
+                "recurrent_dropout": 0.5,
+            },
+        ),
+        ((1, 2, 3), {"go_backwards": True}),
+    ],
+    ids=str,
+)
+def test_convolutional_layers_match(window, options):
+    xs = normal(0, 2, 3, *(4, 3, 2)[: len(window)], IN)
+    axis = 2 if "data_format" in options else -1
+    layer = getattr(layers, f"ConvLSTM{len(window)}D")(2, window, padding="same", **EVERYTHING, **options)
+    ys, h, c = to_numpy(built(layer, np.moveaxis(xs, -1, axis).shape)(np.moveaxis(xs, -1, axis)))
+    rnn, params = from_keras(layer)
+    carry, ours = rnn.apply(params, xs, deterministic=True)
+    theirs = [np.moveaxis(part, axis, -1) for part in (h[None], c[None], ys[:, ::-1] if rnn.reverse else ys)]
+    assert_close([carry.h, carry.c, ours], theirs)
+
+
+@pytest.mark.parametrize("options", [{"padding": "valid"}, {"strides": 2}, {"dilation_rate": 2}], ids=str)
+def test_other_convolutions_are_refused(options):
+    layer = layers.ConvLSTM1D(2, 3, **{"padding": "same", "recurrent_initializer": "zeros"} | options)
+    with pytest.raises(ValueError, match=f"it has {next(iter(options))}="):
+        from_keras(built(layer, (1, 2, 8, IN)))
+
+
+def test_on_another_back_end_a_function_is_refused(monkeypatch):
+    layer = built(layers.GRU(2, activation="squareplus"))
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    with pytest.raises(ValueError, match=r"activation=squareplus.*on the JAX back end"):
+        from_keras(layer)
+
+
+@pytest.mark.parametrize("merge_mode", ["sum", "ave"])
+def test_merges_match(merge_mode):
+    assert_matches(built(layers.Bidirectional(layers.LSTM(WIDTH, **EVERYTHING), merge_mode=merge_mode)))
+
+
+def test_an_uneven_stack_of_layers_matches():
+    parts = [layers.LSTM(WIDTH, return_sequences=True), layers.GRU(2, dropout=0.5, return_sequences=True)]
+    stack = [layers.Bidirectional(part, merge_mode="sum") for part in parts]
+    model = built(keras.Sequential(stack))
+    rnn, params = from_keras(stack)
+    assert (rnn.dropout_rate, rnn.dropout_mode) == (0.5, "sequence")
+    assert_close(rnn.apply(params, XS, deterministic=True)[1], to_numpy(model(XS)))
+
+
+def test_uneven_stacked_cells_match():
+    cells = [layers.LSTMCell(WIDTH), layers.GRUCell(2, dropout=0.25), layers.SimpleRNNCell(3, dropout=0.5)]
+    layer = built(layers.RNN(cells, return_sequences=True))
+    rnn, params = from_keras(layer)
+    assert rnn.dropout_rate == (0.25, 0.5)
+    assert_close(rnn.apply(params, XS, deterministic=True)[1], to_numpy(layer(XS)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"go_backwards": True, "return_sequences": True}, "go_backwards=True"), ({}, "return_sequences=False")],
+)
+def test_layers_that_make_no_stack_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        from_keras([built(layers.GRU(IN, **options))] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_hard_sigmoid_in_a_file_of_keras_3_is_that_of_keras_3(tmp_path):
+    layer = layers.Bidirectional(
+        layers.LSTM(WIDTH, recurrent_activation="hard_sigmoid", return_sequences=True)
+    )
+    model = keras.Sequential([keras.Input((None, IN)), built(layer)])
+    model.save(tmp_path / "model.h5")
+    assert_close(run(*from_keras(tmp_path / "model.h5"), lengths=None)[1], to_numpy(model(XS)))
+    model.save_weights(tmp_path / "model.weights.h5")
+    with pytest.raises(ValueError, match=r"not in the format of Keras 2.*with Keras 3"):
+        from_keras(tmp_path / "model.weights.h5")
 
 
 @pytest.mark.parametrize("zero_output_for_mask", [False, True])
@@ -176,18 +288,16 @@ def bidirectional(forward, backward):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: layers.LSTM(2, activation="relu"), "activation=relu"),
-        (lambda: layers.GRU(2, recurrent_activation="hard_sigmoid"), "recurrent_activation=hard_sigmoid"),
-        (lambda: layers.GRU(2, activation=jax.numpy.tanh), r"=tanh.*only keras\.activations\.tanh"),
-        (lambda: layers.SimpleRNN(2, activation=None), "activation=linear"),
-        (lambda: layers.Bidirectional(layers.GRU(2), merge_mode="sum"), "merge_mode='sum'"),
+        (lambda: layers.LSTM(2, activation=layers.PReLU()), "activation=<PReLU"),
+        (lambda: layers.GRU(2, recurrent_activation=np.tanh), "recurrent_activation=tanh"),
+        (lambda: layers.SimpleRNN(2, activation="glu"), "activation=glu"),
+        (lambda: layers.Bidirectional(layers.GRU(2), merge_mode="mul"), "merge_mode='mul'"),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode=None), "merge_mode=None"),
         (lambda: bidirectional({}, layers.GRU(3, go_backwards=True)), "features=2.*features=3"),
         (lambda: bidirectional({}, layers.LSTM(2, go_backwards=True)), "GRUCell.*LSTMCell"),
         (lambda: bidirectional({}, layers.GRU(2, go_backwards=True, dropout=0.5)), "same dropout"),
         (lambda: bidirectional({"go_backwards": True}, layers.GRU(2)), r"forward_layer\.go_backwards"),
         (lambda: layers.Bidirectional(layers.RNN([layers.GRUCell(2), layers.GRUCell(2)])), "stacked cells"),
-        (lambda: layers.RNN([layers.GRUCell(2), layers.GRUCell(3)]), "features=2.*cell 1.*features=3"),
         (lambda: layers.RNN(Doubled(2)), r"Doubled.*LSTMCell\.call"),
         (lambda: Wrapped(2), r"Wrapped.*GRU\.__call__"),
         (lambda: layers.Dense(2), "cannot convert a Dense"),

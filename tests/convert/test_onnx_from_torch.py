@@ -158,6 +158,33 @@ def test_chained_layers_with_dynamic_axes_are_one_stack(export, directions):
     assert_close(run(rnn, params, lengths=None)[1], model(torch.tensor(XS)).numpy(force=True))
 
 
+def test_chained_layers_of_two_kinds_and_widths_are_one_stack(export):
+    model = Chain(nn.LSTM(IN, WIDTH, 2, dropout=0.5, batch_first=True), nn.GRU(WIDTH, 2, batch_first=True))
+    converted = [
+        from_onnx(export(model, **EXPORTERS["script_dynamic"])),
+        from_torch(model.state_dict(), ["lower", "upper"]),
+        from_torch([model.lower, model.upper]),
+    ]
+    assert converted[2][0].dropout_rate == (0.5, 0)
+    for rnn, params in converted:
+        assert_close(rnn.apply(params, XS, deterministic=True)[1], model(torch.tensor(XS)).numpy(force=True))
+
+
+class Streamer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.cell = nn.LSTM(IN, WIDTH), nn.GRUCell(WIDTH, WIDTH)
+
+    def forward(self, xs, h):
+        return self.cell(self.encoder(xs)[0][-1], h)
+
+
+def test_one_step_of_a_cell_is_named_and_never_left_out(export):
+    path = export(Streamer(), XS, np.zeros((XS.shape[1], WIDTH), np.float32), dynamo=False)
+    with pytest.raises(ValueError, match="one step of a cell"):
+        from_onnx(path)
+
+
 @pytest.mark.parametrize("quantised", [["/LSTM"], ["/LSTM_1"], ["/LSTM", "/LSTM_1"]], ids=str)
 def test_a_quantised_layer_is_named_and_never_left_out(export, quantised):
     quantization = pytest.importorskip("onnxruntime.quantization")

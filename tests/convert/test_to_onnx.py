@@ -19,7 +19,15 @@ from tests.support.convert_helpers import (
     run,
     serve,
 )
-from tests.support.helpers import LAYERS, assert_close, assert_equal, normal, random_params, random_parts
+from tests.support.helpers import (
+    LAYERS,
+    assert_close,
+    assert_equal,
+    normal,
+    random_like,
+    random_params,
+    random_parts,
+)
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -54,6 +62,41 @@ def test_an_activation_that_onnx_lacks_is_refused(option, value):
     rnn = rnnkit.LSTM(WIDTH, **{option: value})
     with pytest.raises(ValueError, match=f"no equivalent of {option}=.*(gelu|sin)"):
         to_onnx(rnn, random_params(rnn, IN))
+
+
+@pytest.mark.parametrize("num_layers", [1, 2])
+@pytest.mark.parametrize("merge", ["sum", "mean"])
+def test_merges_are_exported(merge, num_layers):
+    rnn = rnnkit.LSTM(WIDTH, num_layers=num_layers, bidirectional=True, merge=merge)
+    assert_served(rnn, IN)
+    session = serve(to_onnx(rnn, random_params(rnn, IN), seq_lengths=False))
+    assert session.run(["ys"], {"xs": XS[:, :0]})[0].shape == (len(XS), 0, WIDTH)
+
+
+def test_residual_connections_are_exported_and_not_read_back_as_a_plain_stack():
+    rnn = rnnkit.GRU(WIDTH, num_layers=3, bidirectional=True, residual=True)
+    model = to_onnx(rnn, params := random_params(rnn, IN))
+    assert_close(serve(model).run(["ys"], {"xs": XS, "seq_lengths": LENGTHS})[0], run(rnn, params)[1])
+    with pytest.raises(ValueError, match="not one stack"):
+        from_onnx(model)
+
+
+def test_each_layer_of_an_uneven_stack_has_its_own_state():
+    rnn = rnnkit.RNN([rnnkit.LSTMCell(WIDTH), rnnkit.GRUCell(2)], bidirectional=True)
+    model = to_onnx(rnn, params := random_params(rnn, IN), initial_state=True)
+    onnx.checker.check_model(model, full_check=True)
+
+    def by_name(carry):
+        pairs = enumerate([carry.states[:2], carry.states[2:]])
+        return {f"{k}_{n}": np.stack([a[k], b[k]]) for n, (a, b) in pairs for k in a}
+
+    lengths, start = np.int32([4, 0, 6, 1]), rnn.initialize_carry(len(XS))
+    start = start.replace(states=random_like(start.states))
+    carry, ys = rnn.apply(params, XS, seq_lengths=lengths, initial_carry=start)
+    feeds = {"xs": XS, "seq_lengths": lengths} | {f"initial_{k}": v for k, v in by_name(start).items()}
+    assert_close(serve(model).run(["ys", *by_name(carry)], feeds), [ys, *by_name(carry).values()])
+    assert from_onnx(model)[0] == rnn
+    assert_equal(from_onnx(model)[1], params)
 
 
 def assert_served(rnn, in_features, seed=0):

@@ -207,6 +207,9 @@ def test_parameters_share_no_memory_with_their_source():
         (to_torch, rnnkit.GRU(4, gate_activation="hard_sigmoid"), "gate_activation='hard_sigmoid'"),
         (to_torch, rnnkit.LSTM(4, output_activation="relu"), "output_activation='relu'"),
         (to_torch, rnnkit.Elman(4, clip=3), "clip=3"),
+        (to_torch, rnnkit.GRU(4, bidirectional=True, merge="sum"), "merge='sum'"),
+        (to_torch, rnnkit.GRU(4, num_layers=2, residual=True), "residual=True"),
+        (to_torch, rnnkit.LSTM([4, 2]), "a stack whose layers differ"),
         (to_torch, rnnkit.LSTM(4, projection_features=4), "projection_features below features=4"),
         (to_onnx, rnnkit.LSTM(4, projection_features=2), "projection_features=2"),
         *(
@@ -216,6 +219,8 @@ def test_parameters_share_no_memory_with_their_source():
                 (rnnkit.Elman(4, layer_norm=True), "layer_norm=True"),
                 (rnnkit.GRU(4, zoneout_rate=0.1), "zoneout_rate=0.1"),
                 (rnnkit.RNN(OwnCell(4)), "OwnCell"),
+                (rnnkit.RNN([rnnkit.GRUCell(4), rnnkit.MinGRUCell(4)]), "MinGRUCell"),
+                (rnnkit.ConvLSTM(4, (3,)), "ConvLSTMCell"),
             ]
         ),
     ],
@@ -230,6 +235,7 @@ def test_every_option_is_exported_refused_or_without_effect_on_a_deterministic_c
     exported = {"num_layers", "bidirectional", "use_bias", "dtype", "param_dtype", "activation"}
     refused_somewhere = {"reverse", "zoneout_rate", "layer_norm", "reset_after", "peepholes"}
     refused_somewhere |= {"projection_features", "gate_activation", "output_activation", "clip"}
+    refused_somewhere |= {"merge", "residual"}
     not_in_the_maths = {
         "kernel_init",
         "recurrent_kernel_init",

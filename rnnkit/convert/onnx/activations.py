@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnkit.cells import Activation, Cell
+from rnnkit.cells import Activation
 from rnnkit.cells.activations import Function
 from rnnkit.convert.reading import unsupported
 
@@ -76,12 +76,12 @@ def _read_one(source: str, operator: str, given: str, left: Mapping[str, Iterato
     return next((name for name, named in _NAMED.items() if named == activation), activation)
 
 
-def write(operator: str, cell: Cell, directions: int) -> dict[str, list[Any]]:
+def write(operator: str, cell: Any, directions: int) -> dict[str, list[Any]]:
     """Returns the attributes for this cell's activations, or none if they are the operator's defaults."""
     known = {ours: theirs for theirs, (ours, _) in _NAMES.items()}
     attributes: dict[str, list[Any]] = {key: [] for key in ("activations", *_CONSTANTS)}
     for option in _OPTIONS[operator]:
-        value = getattr(cell, option) or getattr(cell, "activation")  # noqa: B009
+        value = getattr(cell, option) or cell.activation
         name = _NAMED.get(value, value)
         if isinstance(name, Activation):
             attributes["activation_alpha"] += [float(name.alpha)]

@@ -1,5 +1,6 @@
 """Reads one recurrent ONNX node, and tells whether it is the layer above another."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -18,6 +19,7 @@ from rnnkit.core import validation
 _UNDERSTOOD = {"hidden_size", "direction", "layout", "linear_before_reset", "clip", "output_sequence"}
 _UNDERSTOOD |= {"activations", "activation_alpha", "activation_beta"}
 _REARRANGING = "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"
+_MERGES = {"ReduceSum": "sum", "ReduceMean": "mean"}
 _DIRECTIONS = "forward", "reverse", "bidirectional"
 _STATES = "initial_h", "initial_c"
 
@@ -67,7 +69,7 @@ class Node:
     def is_stacked_on(self, lower: "Node", bottom: "Node") -> bool:
         """Tells whether this is the next layer above `lower`, in a stack that starts at `bottom`."""
         graph = self.graph
-        path = graph.trace_back(self._inputs["X"], _REARRANGING)
+        path = graph.trace_back(self._inputs["X"], (*_REARRANGING, *_MERGES))
         if graph is not lower.graph or path[-1] != lower.proto.output[0]:
             return False
         # A stack gives out only its top layer's outputs, and takes every layer's state from its caller.
@@ -80,15 +82,40 @@ class Node:
         except NotConstantError:  # That includes a reshape that does not fit.
             return False
 
-    def _receives_joined_outputs(self, lower: "Node", bottom: "Node") -> bool:
-        """Runs the nodes between two layers on numbered outputs, since exporters spell them in many ways."""
+    @functools.cached_property
+    def merge(self) -> str:
+        """How the graph joins the two directions. Anything but their sum or their mean leaves them whole."""
+        graph = self.graph
+        for node in graph.proto.node:
+            if self._directions == 1 or (merge := _MERGES.get(node.op_type)) is None:
+                continue
+            path = graph.trace_back(node.input[0], _REARRANGING)
+            if path[-1] == self.proto.output[0] and all(graph.uses[name] == 1 for name in path):
+                given, joined = self._trial_outputs(self)
+                with contextlib.suppress(NotConstantError):
+                    result = graph.value(node.output[0], given)
+                    if np.array_equal(np.sort(result, axis=None), joined[merge].ravel()):
+                        return merge
+        return "concat"
+
+    def _trial_outputs(self, bottom: "Node") -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Returns numbered values for `Y`, and what each merge makes of them: `[time, batch, features]`."""
         shape = self.graph.trial_shape(bottom._inputs["X"]) or (5, 7)
         steps, batch = reversed(shape[:2]) if bottom._is_batch_major else shape[:2]
-        features = lower._weight("R", None, None, None).shape[-1]
-        numbered = np.arange(steps * batch * lower._directions * features).reshape(steps, batch, -1, features)
-        expected = numbered.reshape(steps, batch, -1)
-        outputs = numbered.swapaxes(0, 1) if lower._is_batch_major else numbered.swapaxes(1, 2)
-        given = {lower.proto.output[0]: outputs}
+        shape = steps, batch, self._directions, self._weight("R", None, None, None).shape[-1]
+        numbered = np.arange(math.prod(shape), dtype=np.float64).reshape(shape)
+        outputs = numbered.swapaxes(0, 1) if self._is_batch_major else numbered.swapaxes(1, 2)
+        joined = {
+            "concat": numbered.reshape(steps, batch, -1),
+            "sum": numbered.sum(2),
+            "mean": numbered.mean(2),
+        }
+        return {self.proto.output[0]: outputs}, joined
+
+    def _receives_joined_outputs(self, lower: "Node", bottom: "Node") -> bool:
+        """Runs the nodes between two layers on numbered outputs, since exporters spell them in many ways."""
+        given, joined = lower._trial_outputs(bottom)
+        expected = joined[lower.merge]
         # Some exporters compute each layer's lengths anew, from the shape of its input.
         if self._lengths != lower._lengths and not np.array_equal(
             self.graph.value(self._lengths, given), self.graph.value(lower._lengths)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rnnkit.convert.reading import Converted, assemble, listing
+from rnnkit.convert.reading import Converted, assemble, check_same, listing, one_or_more
 from rnnkit.core import validation
 
 if TYPE_CHECKING:
@@ -57,15 +57,22 @@ def from_onnx(
         if found:
             remedy += f" To leave the rest out, pass as node one of these lists: {_names(found)}."
         raise ValueError(f"{fault} LSTM, GRU or RNN node: {cause}. {remedy}")
-    wanted = node if isinstance(node, list | tuple) and node else [node]
-    stacks = _stacks(found if node is None else [_pick(found, name, unreadable) for name in wanted])
+    stacks = _stacks(
+        found if node is None else [_pick(found, name, unreadable) for name in one_or_more(node)]
+    )
     if len(stacks) != 1:
         raise ValueError(
             f"the nodes {listing(part.name for stack in stacks for part in stack)} are not one stack, in "
             "which each feeds only the next, unchanged and with the same lengths. Pass as node one name, or "
             f"one of these lists: {_names(found)}."
         )
-    return assemble([part.read(ignore_initial_state) for part in stacks[0]])
+    (stack,) = stacks
+    # What follows a single node belongs to the rest of the model, unless to_onnx wrote the whole model.
+    merges = {str(part): part.merge for part in stack} if len(stack) > 1 or exporter == "rnnkit" else {}
+    check_same("merge", merges)
+    return assemble(
+        [part.read(ignore_initial_state) for part in stack], merge=merges.get(str(stack[0]), "concat")
+    )
 
 
 def _pick(found: list["Node"], name: object, unreadable: str) -> "Node":

@@ -38,6 +38,39 @@ def unreadable_layers(main: Graph) -> Iterator[str]:
     for (graph, matrix), (*earlier, last) in products.items():
         if earlier and _upstream(graph, *last.input) & {node.output[0] for node in earlier}:
             yield f"the products with {matrix!r} are the steps of an unrolled recurrent layer"
+    for old, new in _stepped_states(main):
+        yield f"the output {new!r} may be the next value of the input {old!r}, from one step of a cell"
+
+
+def _stepped_states(graph: Graph) -> Iterator[tuple[str, str]]:
+    """Finds each input and output between which there may be one step of a cell, whose caller runs the loop.
+
+    The output has the input's shape. It comes, with no further matrix product, from a Tanh or a Relu that
+    joins a product of that input with another input. What a recurrent node on the way reads is no such state.
+    """
+
+    def made_by(pattern: str, names: set[str]) -> list[NodeProto]:
+        sources = map(graph.sources.get, names)
+        return [node for node in sources if isinstance(node, NodeProto) and re.search(pattern, node.op_type)]
+
+    def sizes(name: str) -> list[int | None]:
+        return [size if isinstance(size, int) else None for size in graph.known_shape(name) or ()]
+
+    inputs = [value.name for value in graph.proto.input if graph.sources[value.name] is None]
+    for new in (value.name for value in graph.proto.output):
+        pointwise = graph.ancestors(
+            [new],
+            lambda node: [] if is_recurrent(node) or _PRODUCT.search(node.op_type) else read_inputs(node),
+        )
+        activated = [node.output[0] for node in made_by("^(Tanh|Relu)$", {name for name, _ in pointwise})]
+        products = made_by(_PRODUCT.pattern, _upstream(graph, *activated))
+        multiplied = _upstream(graph, *(name for node in products for name in node.input))
+        reached = {name for name, _ in graph.ancestors(activated, read_inputs)}
+        fed = [name for node in made_by("", reached) if is_recurrent(node) for name in node.input]
+        states = multiplied - {name for name, _ in graph.ancestors(fed, read_inputs)}
+        for old in inputs:
+            if old in states and len(reached & set(inputs)) > 1 and sizes(old) and sizes(old) == sizes(new):
+                yield old, new
 
 
 def _is_stored_matrix(graph: Graph, name: str) -> bool:

@@ -1,8 +1,9 @@
 """`from_torch`, which finds one layer in a model or a state dict, and reads its weights."""
 
+import itertools
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -32,27 +33,42 @@ _WRAPPERS = "module", "_orig_mod"
 
 
 def from_torch(
-    module_or_state_dict: "nn.Module | Mapping[str, Any]",
-    prefix: str = "",
+    module_or_state_dict: "nn.Module | Mapping[str, Any] | Sequence[nn.Module | Mapping[str, Any]]",
+    prefix: str | Sequence[str] = "",
     *,
     activation: str | None = None,
-    dropout_rate: float | None = None,
+    dropout_rate: float | Sequence[float] | None = None,
 ) -> Converted:
     """Converts an `nn.LSTM`, `nn.GRU` or `nn.RNN`, or one of their cells.
 
     Unlike PyTorch's default, the result takes batch-major inputs, unless it is called with `time_major=True`.
 
     Args:
-        module_or_state_dict: A module, or a dict of tensors or NumPy arrays, which may be nested.
+        module_or_state_dict: A module, or a dict of tensors or NumPy arrays, which may be nested. A list of
+            those becomes one stack, from the bottom up.
         prefix: The layer's path within a whole model or checkpoint, such as `"encoder.lstm."`. The names that
-            `DataParallel` and `torch.compile` add may be left out.
+            `DataParallel` and `torch.compile` add may be left out. A list of paths becomes one stack too.
         activation: `"tanh"` or `"relu"`. Required for the state dict of an `nn.RNN`, which does not hold it.
         dropout_rate: Between layers. By default a module's `dropout`, and 0 for a state dict.
 
     Returns:
         The layer and its parameters.
     """
-    prefix = dotted(prefix)
+    layers: list[list[Direction]] = []
+    rates: list[float] = []
+    for source, path in itertools.product(*map(reading.one_or_more, (module_or_state_dict, prefix))):
+        own, rate = _read(source, dotted(path), activation)
+        layers += own
+        rates += [0.0, *[rate] * (len(own) - 1)]
+    options = reading.dropout_options(rates) if dropout_rate is None else {"dropout_rate": dropout_rate}
+    return reading.assemble(layers, **options)
+
+
+def _read(
+    module_or_state_dict: Any, prefix: str, activation: str | None
+) -> tuple[list[list[Direction]], float]:
+    """Returns the layers of one module, and the dropout rate between them."""
+    rate = 0.0
     if isinstance(module_or_state_dict, Mapping):
         everything = reading.flatten(module_or_state_dict)
         path = _find_layer(everything, prefix)
@@ -64,14 +80,13 @@ def from_torch(
         module = dict(module_or_state_dict.named_modules(remove_duplicate=False))[path.removesuffix(".")]
         tensors = {path + name: tensor for name, tensor in modules.weights(module).items()}
         activation = modules.activation(module, activation)
-        dropout_rate = modules.dropout_rate(module) if dropout_rate is None else dropout_rate
+        rate = modules.dropout_rate(module)
     else:
         raise TypeError(
             f"expected a PyTorch module or a state dict, got a {type(module_or_state_dict).__name__}. Read a "
             "file with safetensors.numpy.load_file(path) or torch.load(path, weights_only=True)."
         )
-    options = {} if dropout_rate is None else {"dropout_rate": dropout_rate}
-    return reading.assemble(_read_layers(tensors, path, activation), **options)
+    return _read_layers(tensors, path, activation), rate
 
 
 def _find_layer(keys: Collection[str], prefix: str) -> str:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnkit.cells import ElmanCell
+from rnnkit.cells import ElmanCell, GRUCell, LSTMCell
 from rnnkit.convert import gates, writing
 from rnnkit.convert.torch import PROJECTION_STEM, STEMS, dotted, suffix
 from rnnkit.core import validation
@@ -14,6 +14,9 @@ from rnnkit.parameters import Params
 
 if TYPE_CHECKING:
     import torch
+
+_SHARED = "features", "projection_features", "activation"
+"""What all layers of a module have in common."""
 
 
 def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = False) -> dict[str, Any]:
@@ -27,20 +30,26 @@ def to_torch(rnn: RNN, params: Params, prefix: str = "", *, as_numpy: bool = Fal
     """
     prefix = dotted(prefix)
     validation.check_flag("as_numpy", as_numpy)
-    layers = writing.weights_by_layer(rnn, params, "PyTorch")
-    writing.refuse("PyTorch", rnn, reverse=False)
-    writing.refuse("PyTorch", rnn.cell, reset_after=True, peepholes=False)
-    writing.refuse("PyTorch", rnn.cell, gate_activation="sigmoid", output_activation=None, clip=None)
-    if not (isinstance(rnn.cell, ElmanCell) and rnn.cell.activation == "relu"):
-        writing.refuse("PyTorch", rnn.cell, activation="tanh")
-    if (projection := getattr(rnn.cell, "projection_features", None) or 0) >= rnn.cell.features:
+    layers = writing.weights_by_layer(rnn, params, "PyTorch", (LSTMCell, GRUCell, ElmanCell))
+    writing.refuse("PyTorch", rnn, reverse=False, residual=False, merge="concat")
+    writing.refuse("PyTorch", rnn, reset_after=True, peepholes=False)
+    writing.refuse("PyTorch", rnn, gate_activation="sigmoid", output_activation=None, clip=None)
+    cell = rnn.cells[0]
+    if len({(type(part), *(getattr(part, name, None) for name in _SHARED)) for part in rnn.cells}) > 1:
         raise ValueError(
-            f"PyTorch needs projection_features below features={rnn.cell.features}, but it is {projection}"
+            f"PyTorch has no equivalent of a stack whose layers differ: {rnn.cells}. Export each alone, as "
+            "to_torch(rnnkit.RNN(rnn.cells[i], ...), {'layer_0': params[f'layer_{i}']})."
+        )
+    if not (isinstance(cell, ElmanCell) and cell.activation == "relu"):
+        writing.refuse("PyTorch", rnn, activation="tanh")
+    if (projection := getattr(cell, "projection_features", None) or 0) >= cell.features:
+        raise ValueError(
+            f"PyTorch needs projection_features below features={cell.features}, but it is {projection}"
         )
     state_dict = {}
     for layer, directions in enumerate(layers):
         for direction, weights in enumerate(directions):
-            arrays = dict(zip(STEMS.values(), gates.split(rnn.cell, weights), strict=True))
+            arrays = dict(zip(STEMS.values(), gates.split(cell, weights), strict=True))
             arrays[PROJECTION_STEM] = weights.get("projection_kernel")
             for stem, array in arrays.items():
                 if array is not None:
