@@ -216,15 +216,19 @@ def _take(carry: Carry, rows: Array) -> Carry:
 
 @jax.jit
 def _where(flags: Array, chosen: Carry, other: Carry) -> Carry:
-    invalid = masking.invalid_rows(0, [flags[None]], [])
-
-    def select(first: Array, second: Array) -> Array:
+    def select(flags: Array, first: Array, second: Array) -> Array:
         leaf = jnp.where(_by_row(flags != 0, first), first, second)
+        invalid = masking.invalid_rows(0, [flags[None]], [])
         if invalid is None or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             return leaf
         return leaf * jnp.where(_by_row(invalid[0], leaf), np.nan, 1).astype(leaf.dtype)
 
-    return jax.tree.map(select, chosen, other)
+    def sharded(first: Array, second: Array) -> Array:
+        # A fresh carry is not sharded, so the result follows whichever argument is.
+        specs = filter(any, map(sharding.spec_of, (first, second, flags)))
+        return sharding.compiler_sharded(select, (flags, first, second), lambda: jax.P(*next(specs)))
+
+    return jax.tree.map(sharded, chosen, other)
 
 
 def _by_row(rows: Array, leaf: Array) -> Array:
@@ -324,8 +328,8 @@ def check_carry(name: str, carry: object, expected: Sequence[Mapping[str, Form]]
                 raise ValueError(
                     f"{label} must have shape {(*stacked, *batch_shape, *shape)} but has shape "
                     f"{(*stacked, *got)}: this call needs states of {(*batch_shape, *shape)}, not {got}. "
-                    f"Build the carry with this layer's initialize_carry({batch_shape}), or from one of a "
-                    f"single row with broadcast({batch_shape})."
+                    f"Build the carry with this layer's initialize_carry({batch_shape}, like=x), or repeat "
+                    "one row with broadcast."
                 )
     for counter in ("position", "segment"):
         dtype = jnp.result_type(getattr(carry, counter))

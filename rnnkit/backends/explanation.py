@@ -53,6 +53,10 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Cho
     return question.choices
 
 
+def is_running() -> bool:
+    return _question.value is not None
+
+
 def note(choice: Callable[[], Choice]) -> None:
     """Records a choice, if `explain` is running."""
     if (question := _question.value) is not None:

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
+import functools
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
@@ -100,12 +101,17 @@ def real_array(name: str, value: Any, *, or_complex: bool = False) -> Any:
             raise TypeError(
                 f"{name} must be one array, with rows padded to the same length: {error}"
             ) from None
-    kinds = jnp.inexact if or_complex else jnp.floating, jnp.integer, jnp.bool_
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
+    if not _holds_numbers(value.dtype, or_complex):
         raise TypeError(
             f"{name} must be an array of {'real ' * (not or_complex)}numbers, got dtype {value.dtype}"
         )
     return value
+
+
+@functools.cache
+def _holds_numbers(dtype: np.dtype, or_complex: bool) -> bool:
+    kinds = jnp.inexact if or_complex else jnp.floating, jnp.integer, jnp.bool_
+    return any(jnp.issubdtype(dtype, kind) for kind in kinds)
 
 
 def features_last(name: str, value: object) -> Any:
@@ -127,7 +133,8 @@ def step_flags(name: str, value: object, inputs: Array, spatial_axes: int = 0) -
 def flags(name: str, value: object, shape: Shape, meaning: str) -> Array:
     """An array of booleans. Zeros and ones of any type count as such.
 
-    Flags whose values are unknown keep their type, for `masking.invalid_rows` to check when they are run.
+    JAX arrays keep their type, because converting one costs as much as a small step. Where their values are
+    unknown, `masking.invalid_rows` checks them when they are run.
     """
     array = real_array(name, value)
     check_shape(name, array.shape, shape, meaning)
@@ -135,20 +142,20 @@ def flags(name: str, value: object, shape: Shape, meaning: str) -> Array:
         return array
     if (wrong := known[(known != 0) & (known != 1)]).size:
         raise ValueError(f"{name} must hold booleans, or zeros and ones, but holds {wrong[0]}")
-    return array != 0
+    return array if isinstance(array, jax.Array) else array != 0
 
 
 def integers(name: str, value: object, shape: Shape, meaning: str, most: int) -> Any:
-    """An integer array. Values that are known must lie from 0 to `most`, and come back as uint32."""
+    """An integer array. Values that are known must lie from 0 to `most`. Host data becomes uint32."""
     array = real_array(name, value)
-    if not jnp.issubdtype(array.dtype, jnp.integer) and array.size != 0:  # An empty list reads as floats.
+    if array.dtype.kind not in "iu" and array.size != 0:  # An empty list reads as floats.
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     check_shape(name, array.shape, shape, meaning)
     if (known := _known(array)) is None or not isinstance(most, int):
         return array if array.size != 0 else array.astype(np.uint32)
     if (wrong := known[(known < 0) | (known > most)]).size:
         raise ValueError(f"{name} must be from 0 to {most}, but holds {wrong[0]}")
-    return array.astype(np.uint32)
+    return array if isinstance(array, jax.Array) and array.size != 0 else array.astype(np.uint32)
 
 
 def indices(name: str, value: object, size: int) -> Any:
@@ -206,6 +213,6 @@ def is_traced(tree: object) -> bool:
 
 def _known(array: Any) -> np.ndarray | None:
     """The values, unless they are traced or held by other processes."""
-    if is_traced(array) or not getattr(array, "is_fully_addressable", True):
+    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)

@@ -1,12 +1,13 @@
 """Checks the arguments of `apply` and `step`, and sorts them into arrays and a static plan."""
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
 
 from rnnkit import backends, parameters
-from rnnkit.backends import explanation
+from rnnkit.backends import explanation, machine
 from rnnkit.carry import check_carry
 from rnnkit.core import sharding, validation
 from rnnkit.core.precision import Matmul, accumulation_dtype, common_dtype, enabled
@@ -18,6 +19,9 @@ from rnnkit.rng import auditing, masks
 
 if TYPE_CHECKING:
     from rnnkit.layers.rnn import RNN
+
+_MOST_PLANS = 64
+_type_of = operator.attrgetter("__class__", "shape", "dtype")
 
 
 def of_apply(
@@ -32,8 +36,8 @@ def of_apply(
         )
         raise ValueError(f"xs must have shape {expected} axes, but has shape {xs.shape}")
     time_axis = 0 if time_major else xs.ndim - 2 - axes
-    call = _check(rnn, given._replace(xs=xs), time_axis, deterministic)
-    return _plan(rnn, call, xs.shape, time_axis, bool(return_states)), call
+    call = _check_values(rnn, given, xs, axes, time_axis, deterministic)
+    return _recall_or_plan(rnn, call, time_axis, bool(return_states))
 
 
 def of_step(rnn: "RNN", given: Call, deterministic: bool) -> tuple[Plan, Call]:
@@ -43,34 +47,77 @@ def of_step(rnn: "RNN", given: Call, deterministic: bool) -> tuple[Plan, Call]:
     x, axes = validation.features_last("x", given.xs), rnn.cells[0].spatial_axes()
     if x.ndim <= axes:
         raise ValueError(f"x must have {axes} spatial axes and features, but has shape {x.shape}")
-    call = _check(rnn, given._replace(xs=x), None, deterministic)
-    return _plan(rnn, call, (1, *x.shape), 0, False), call
+    return _recall_or_plan(rnn, _check_values(rnn, given, x, axes, None, deterministic), None, False)
 
 
-def _check(rnn: "RNN", given: Call, time_axis: int | None, deterministic: bool) -> Call:
-    """The arguments as arrays. A step has no `time_axis`. The key stays only if something is dropped."""
-    xs, axes, is_step = given.xs, rnn.cells[0].spatial_axes(), time_axis is None
-    steps_shape = xs.shape[: -1 - axes]
-    batch_shape = steps_shape if time_axis is None else validation.without(steps_shape, time_axis)
-    params = parameters.check(given.params, rnn.layout(xs.shape[-1]), xs.shape[-1])
-    forms = options.state_forms(rnn, xs.shape[-1 - axes : -1])
-    if is_step or given.initial_carry is not None:
-        check_carry("carry" if is_step else "initial_carry", given.initial_carry, forms, batch_shape)
-    if given.reset_to is not None:
-        check_carry("reset_to", given.reset_to, forms, batch_shape)
+def _check_values(
+    rnn: "RNN", given: Call, xs: Array, axes: int, time_axis: int | None, deterministic: bool
+) -> Call:
+    """Checks all but the parameters and carries, on every call. A step has no `time_axis`."""
+    if 0 in xs.shape[-1 - axes : -1]:
+        raise ValueError(f"the input's spatial axes must not be empty, but it has shape {xs.shape}")
     validation.check_flag("deterministic", deterministic)
-    active = rnn.has_dropout and not deterministic
+    active = not deterministic and rnn.has_dropout
     by_example = active and options.drops_by_example(rnn)
-    return given._replace(
-        params=params,
-        sides=validation.side_inputs(given.sides, options.side_features(rnn), steps_shape),
-        seq_lengths=None if time_axis is None else validation.lengths(given.seq_lengths, xs, time_axis, axes),
-        mask=validation.step_flags("mask", given.mask, xs, axes),
-        resets=validation.step_flags("reset" if is_step else "resets", given.resets, xs, axes),
-        key=given.key if active else None,
-        example_ids=masks.check(
-            given.key, given.example_ids, batch_shape, active=active, by_example=by_example
-        ),
+    batch_shape = _batch_shape(xs, axes, time_axis)
+    return Call(
+        given.params,
+        xs,
+        validation.side_inputs(given.sides, options.side_features(rnn), xs.shape[: -1 - axes]),
+        given.initial_carry,
+        None if time_axis is None else validation.lengths(given.seq_lengths, xs, time_axis, axes),
+        validation.step_flags("mask", given.mask, xs, axes),
+        validation.step_flags("reset" if time_axis is None else "resets", given.resets, xs, axes),
+        given.reset_to,
+        given.key if active else None,
+        masks.check(given.key, given.example_ids, batch_shape, active=active, by_example=by_example),
+    )
+
+
+def _recall_or_plan(rnn: "RNN", call: Call, time_axis: int | None, return_states: bool) -> tuple[Plan, Call]:
+    """Checking types and planning take longer than a small step, so a layer remembers what has passed.
+
+    `signature` must hold everything that `_check_types`, `_plan` and the back ends' refusals read.
+    """
+    leaves, tree = jax.tree.flatten((call.params, call.xs, call.initial_carry, call.reset_to))
+    try:
+        signature = (
+            (tree, *map(_type_of, leaves)),
+            (time_axis, return_states, call.key is None, call.resets is None, sharding.is_split(call)),
+            (machine.current(), jax.enable_x64.value, jax.default_matmul_precision.value),
+        )
+    except AttributeError:  # A leaf is no array.
+        signature = None
+    if explanation.is_running() or auditing.current_site():  # They take note of every call.
+        signature = None
+    if plan := rnn._plans.get(signature):
+        return plan, call
+    checked = _check_types(rnn, call, time_axis)
+    shape = (1, *call.xs.shape) if time_axis is None else call.xs.shape
+    plan = _plan(rnn, checked, shape, time_axis or 0, return_states)
+    # Mappings other than dicts have to be converted each time.
+    if signature and jax.tree.structure(checked.params) == jax.tree.structure(call.params):
+        if len(rnn._plans) >= _MOST_PLANS:
+            rnn._plans.clear()
+        rnn._plans[signature] = plan
+    return plan, checked
+
+
+def _check_types(rnn: "RNN", call: Call, time_axis: int | None) -> Call:
+    """Checks the names, shapes and types of the parameters and carries."""
+    xs, axes = call.xs, rnn.cells[0].spatial_axes()
+    params = parameters.check(call.params, rnn.layout(xs.shape[-1]), xs.shape[-1])
+    forms, batch_shape = options.state_forms(rnn, xs.shape[-1 - axes : -1]), _batch_shape(xs, axes, time_axis)
+    if time_axis is None or call.initial_carry is not None:
+        check_carry("carry" if time_axis is None else "initial_carry", call.initial_carry, forms, batch_shape)
+    if call.reset_to is not None:
+        check_carry("reset_to", call.reset_to, forms, batch_shape)
+    return call._replace(params=params)
+
+
+def _batch_shape(xs: Array, axes: int, time_axis: int | None) -> Shape:
+    return (
+        xs.shape[: -1 - axes] if time_axis is None else validation.without(xs.shape[: -1 - axes], time_axis)
     )
 
 

@@ -91,7 +91,8 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     )
     arrays = weights, flattened(initial), inputs, timeline, examples
     finals, ys, history = _run_layers(plan, *sharding.vary_over(arrays, sharding.varying_axes(arrays)))
-    invalid = masking.invalid_rows(axis, (call.mask, call.resets), [(call.example_ids, masks.LARGEST_ID)])
+    ids = masks.unsigned(call.example_ids)
+    invalid = masking.invalid_rows(axis, (call.mask, call.resets), [(ids, masks.LARGEST_ID)])
     if invalid is not None:
         finals = jax.tree.map(lambda part: masking.fill_with_nan(part, invalid.squeeze(axis)), finals)
         ys, history = jax.tree.map(lambda steps: masking.fill_with_nan(steps, invalid), (ys, history))
@@ -113,8 +114,10 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
     if call.key is None:
         return None
     by_example = plan.by_example
+    # With no features, this varies under vmap and shard_map wherever any of the inputs does.
+    inputs = jnp.concatenate([x[..., :0] == 0 for x in (call.xs, *call.sides.values())], axis=-1)
     examples = masks.identify(
-        call.key, call.example_ids, call.xs, plan.shared.time_axis, by_example=by_example
+        call.key, call.example_ids, inputs, plan.shared.time_axis, by_example=by_example
     )
     # Weight dropout alone needs no ids. Without them, a shard or a lone row cannot say which example it is.
     numbered = by_example or call.example_ids is not None or (call.xs.ndim > 2 and not sharding.manual_axes())
@@ -122,7 +125,7 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
         # A mask that lasts is logged at each position, so that a later chunk does not count as reuse.
         for name, site in dropout.sites(plan, examples.key).items():
             where, keys = f"{plan.audit_site}, {name}", examples.keys_below(site)
-            auditing.note_masks(where, examples.key, keys, examples.ids, positions, mask, call.xs)
+            auditing.note_masks(where, examples.key, keys, examples.ids, positions, mask, inputs)
     return examples
 
 

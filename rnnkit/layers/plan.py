@@ -1,6 +1,7 @@
 """All that is static about a call."""
 
 import dataclasses
+import functools
 import itertools
 
 from rnnkit.backends import Recurrence
@@ -34,6 +35,14 @@ class Plan:
     checkpoint_every: int | None
     audit_site: str | None
     """The caller's line, during an audit."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """`jit` asks for it on every call."""
+        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
 
     @property
     def shared(self) -> Recurrence:

@@ -1,6 +1,7 @@
 """The functional layer: its options, `init`, `apply` and `step`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from rnnkit.core.precision import accumulation_dtype, enabled
 from rnnkit.core.validation import Lists
 from rnnkit.layers import arguments, options
 from rnnkit.layers.call import Call, run, run_step
+from rnnkit.layers.plan import Plan
 from rnnkit.parameters import Initializer, Params
 from rnnkit.rng import bits
 
@@ -82,6 +84,14 @@ class RNN:
     def __post_init__(self) -> None:
         options.normalize(self)
         options.check(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plans"}
+
+    @functools.cached_property
+    def _plans(self) -> dict[Any, Plan]:
+        """Those of recent calls, by the types of their arguments."""
+        return {}
 
     @property
     def cells(self) -> tuple[Cell, ...]:

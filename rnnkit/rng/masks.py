@@ -33,12 +33,16 @@ def check(
         return None
     if by_example:
         _check_ids(key, example_ids, batch_shape)
-    # Without x64, jit turns an id from 2**31 on into a negative int32, whose bits are still that id's.
+    return ids
+
+
+def unsigned(ids: Array | None) -> Array | None:
+    """Without x64, jit turns an id from 2**31 on into a negative int32, whose bits are still that id's."""
     return ids.astype(np.uint32) if ids is not None and ids.dtype == np.int32 else ids
 
 
 def _check_ids(key: Array, ids: object, batch_shape: validation.Shape) -> None:
-    axes, key_is_constant = sharding.manual_axes(), not validation.is_traced(key)
+    axes, key_is_constant = sharding.manual_axes(), not isinstance(key, jax.core.Tracer)
     untracked = not all(map(sharding.tracks_varying, axes))
     if ids is None and not batch_shape and key_is_constant:
         _refuse_lone_example()

@@ -117,7 +117,10 @@ def _run(
         counters = [
             None if c is None else jnp.broadcast_to(c, batch_shape) for c in (rows.start, rows.segment)
         ]
-        limits = [(rows.ids, masks.LARGEST_ID), *((counter, _LARGEST_COUNT) for counter in counters)]
+        limits = [
+            (masks.unsigned(rows.ids), masks.LARGEST_ID),
+            *((counter, _LARGEST_COUNT) for counter in counters),
+        ]
         invalid = masking.invalid_rows(axis, flags, limits)
         mask, resets = map(masking.as_booleans, flags)
         mask = masking.within_lengths(mask, rows.lengths, steps_shape, axis)

@@ -205,10 +205,15 @@ class CellByWidth(rnnkit.Cell):
         return {"h": jax.lax.lgamma(h + 3 + vectors["shift"]) if "shift" in vectors else h}
 
 
-def test_a_later_layer_that_the_kernels_lack_sends_the_stack_to_the_portable_scan():
-    first, stack = (rnnkit.RNN(CellByWidth(4), num_layers=count) for count in (1, 2))
-    assert rnnkit.explain(first.apply, random_params(first, 3), XS)[0].implementation == "native"
-    assert_takes_the_portable_scan(stack, random_params(stack, 3), XS, "lgamma")
+def test_only_the_layer_that_the_kernels_lack_takes_the_portable_scan():
+    stack = rnnkit.RNN(CellByWidth(4), num_layers=2)
+    params = random_params(stack, 3)
+    first, second = rnnkit.explain(stack.apply, params, XS)
+    assert (first.implementation, second.implementation) == ("native", "xla")
+    assert "lgamma" in second.passed_over["native"]
+    assert_close(*(with_gradients(rnn.apply)(params, XS) for rnn in (stack, on("reference", stack))))
+    with pytest.raises(ValueError, match=r"'native' cannot run this call: .*lgamma"):
+        on("native", stack).apply(params, XS)
 
 
 def raising(error):

@@ -164,3 +164,15 @@ def test_a_constant_part_of_the_state_runs_under_shard_map():
     gradient = jax.grad(lambda xs: score(rnn.apply(random_params(rnn, 3), xs)))
     sharded = jax.shard_map(gradient, mesh=make_mesh(AxisType.Auto), in_specs=ROWS, out_specs=ROWS)
     assert_close(jax.jit(sharded)(XS[:, :6]), jax.jit(gradient)(XS[:, :6]))
+
+
+def test_a_carry_keeps_the_sharding_of_its_rows_through_its_methods():
+    rnn = rnnkit.RNN([rnnkit.GRUCell(4), rnnkit.LRUCell(2)])
+
+    def methods(xs):
+        carry = rnn.initialize_carry(()).broadcast(8, like=xs)
+        return carry, carry.take(IDS[::-1]), rnn.initialize_carry(8).where(IDS < 3, carry)
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        types = jax.make_jaxpr(methods)(jax.device_put(XS, ROWS)).out_avals
+    assert {leaf.sharding.spec[0] for leaf in types} == {"data"}

@@ -1,7 +1,9 @@
 """Bad arguments get an error that names the argument, what was expected and what came."""
 
 import collections
+import pickle
 
+import flax.core
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +58,7 @@ PAIR = np.zeros((1, 3, 4)), np.zeros((1, 3, 4))
     ],
 )
 def test_apply_refuses(keywords, error, fragments):
+    RNN.apply(PARAMS, XS)  # What has passed before must not let the next call through.
     with pytest.raises(error) as caught:
         RNN.apply(**{"params": PARAMS, "xs": XS} | keywords)
     assert [fragment for fragment in fragments if fragment not in str(caught.value)] == []
@@ -124,3 +127,20 @@ def test_lists_integers_and_float_flags_are_accepted():
 def test_a_container_of_arrays_is_not_taken_for_an_axis(container, name, call):
     with pytest.raises(TypeError, match=f"{name} must be one array, but is a {container.__name__}"):
         call(lambda array: container([array, array]))
+
+
+def test_a_layer_that_has_run_still_follows_values_settings_and_containers():
+    rnn, wide = rnnkit.LSTM(4, weight_dropout_rate=0.5), XS.astype(np.float64)
+    pickled = pickle.dumps(rnn)
+
+    def dtype(params=PARAMS, **keywords):
+        return jax.eval_shape(lambda: rnn.apply(params, wide, key=KEY, **keywords))[1].dtype
+
+    assert dtype(seq_lengths=np.array([1, 2, 6])) == np.float32
+    with pytest.raises(ValueError, match="holds 7"):
+        dtype(seq_lengths=np.array([1, 2, 7]))
+    with jax.enable_x64():
+        assert dtype() == np.float64
+    assert [dtype(flax.core.freeze(PARAMS)) for _ in range(2)] == [np.float32] * 2
+    assert len(rnnkit.explain(lambda: [rnn.apply(PARAMS, wide, key=KEY) for _ in range(2)])) == 2
+    assert pickle.dumps(rnn) == pickled

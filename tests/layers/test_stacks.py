@@ -130,6 +130,24 @@ def test_a_spatial_stack_joins_its_directions_channel_by_channel(merge, every):
     assert_close(rnn.apply(params, xs)[1], first + layer(params["layer_1"], first))
 
 
+def test_side_inputs_that_vary_need_masks_that_vary():
+    rnn = rnnkit.RNN(GatedBySide(3), zoneout_rate=0.5)
+    run = jax.vmap(lambda gap: rnn.apply(random_params(rnn, 3), XS, side_inputs={"gap": gap}, key=KEY))
+    with pytest.raises(ValueError, match="same dropout masks"):
+        jax.eval_shape(run, normal(0, 4, 2, 5))
+
+
+def test_a_spatial_stack_takes_no_rows_and_no_steps_but_needs_pixels():
+    rnn = rnnkit.ConvLSTM([2, 4], (3,), bidirectional=True)
+
+    def shape(*sizes):
+        return jax.eval_shape(rnn.apply, random_params(rnn, 3), normal(0, *sizes, 3))[1].shape
+
+    assert [shape(0, 4, 5), shape(2, 0, 5)] == [(0, 4, 5, 8), (2, 0, 5, 8)]
+    with pytest.raises(ValueError, match="spatial axes must not be empty"):
+        shape(2, 4, 0)
+
+
 def test_explain_lists_the_layers_of_a_stack_only_if_their_paths_differ():
     class Sorting(rnnkit.ElmanCell):
         def update(self, state, inputs, vectors, ops):
