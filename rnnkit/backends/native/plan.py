@@ -14,10 +14,11 @@ TILE_ROWS = 6
 WORTH_A_HELPER = 100_000
 """The multiply-adds that repay handing them to a thread that is already waiting."""
 
-_WORTH_A_THREAD = 2_000_000  # Multiply-adds. Fewer take about as long as waking the thread.
+_WORTH_A_THREAD = 150_000  # The multiply-adds that the caller could do while it wakes one thread.
 _IN_CACHE = 2**17  # Floats. Recurrent matrices up to this size stay in a core's own cache.
 _BLOCK_ROWS, _WIDE_BLOCK_ROWS = 24, 96  # Larger matrices need more rows to repay reading them.
 _FORWARD_ENTRIES, _BACKWARD_ENTRIES = 96, 192  # Steps times rows in a window.
+_GROUP_ENTRIES = 32  # With fewer, adding up the weight gradients of a group takes much of its time.
 _SHORTEST_INTERVAL = 8
 
 
@@ -129,10 +130,12 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     # A gate's activation takes about as long as 32 multiply-adds, and a lone row as long as three.
     per_row = sizes.recurrent + sizes.windowed + 32 * sizes.units
     work = sizes.members * sizes.steps * max(sizes.rows, 3) * per_row * (2 if backward else 1)
-    workers = max(1, min(cores, work // _WORTH_A_THREAD))
+    workers = max(1, min(cores, math.isqrt(work // _WORTH_A_THREAD)))
     # Workers without a group help with the columns of each matmul, and so read only their part of a matrix.
     is_wide = sizes.recurrent > _IN_CACHE
     groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // (_BLOCK_ROWS if is_wide else 1)))
+    if backward:
+        groups = max(1, min(groups, sizes.steps * sizes.rows // _GROUP_ENTRIES))
     rows = math.ceil(sizes.rows / groups)
     # A helper would only wait, unless a step's matmul or the projection of a window is worth sharing.
     in_window = sizes.windowed // 4 if sizes.recurrent else per_row

@@ -31,7 +31,7 @@ _ROWS = plan.TILE_ROWS
 # Rows and panels, for few rows: one panel would keep too few sums in flight. Later ones are preferred.
 _WIDE_TILES = (2, 2), (1, 2), (1, 4)
 _DOT_TILE = 3, 4  # Rows and columns.
-_STRETCH = 512  # The columns of a weight gradient that are written at a time.
+_HELD = 2**16  # The floats of the right side that stay in the cache while a weight gradient is written.
 
 
 class Left(NamedTuple):
@@ -304,9 +304,10 @@ def _define_multiply(code: Code, paired: bool) -> None:
 
     def alone(product: _Product, flip: Int) -> None:
         # A weight gradient is written in stretches of a row, for which a few panels are held in the cache.
+        panels, held = (product.columns + width - 1) // width, _HELD // width // (product.terms + 1) + 1
         with code.either(product.left.row == 4) as (transposed, plain):
-            with transposed, code.loop(0, (product.columns + width - 1) // width, _STRETCH // width) as first:
-                stretch = product.panels(code, first, first + _STRETCH // width)
+            with transposed, code.loop(0, panels, held) as first:
+                stretch = product.panels(code, first, first + held)
                 with code.loop(0, product.rows, _ROWS) as row:
                     stop = code.minimum(row + _ROWS, product.rows)
                     code.call(walk, 0, *stretch.some_rows(row, stop).flat())
@@ -329,15 +330,29 @@ def _define_multiply(code: Code, paired: bool) -> None:
         def some_rows(first: Int, stop: Int) -> None:
             alone(product.some_rows(first * _ROWS, code.minimum(stop * _ROWS, rows)), flip)
 
-        def some_panels(first: Int, stop: Int) -> None:
-            alone(product.panels(code, first, stop), flip)
+        def boundary(column: Int) -> Int:
+            """Counts tiles, panel by panel, up to the one that has about this share of the work before it."""
+            panel = code.minimum(column // width, panels - 1)
+            size = code.minimum(columns - panel * width, width)
+            return panel * tiles + (2 * (column - panel * width) * tiles + size) // (2 * size)
+
+        def some_columns(first: Int, stop: Int) -> None:
+            at, end = Variable(code, boundary(first)), boundary(stop)
+            with code.repeat(lambda: at.value < end):
+                panel, tile, whole = at.value // tiles, at.value % tiles, (end - at.value) // tiles
+                is_whole = (tile == 0) & (whole > 0)
+                span = code.select(is_whole, whole, 1)
+                count = code.select(is_whole, tiles, code.minimum(tiles - tile, end - at.value))
+                part = product.some_rows(tile * rows // tiles, (tile + count) * rows // tiles)
+                alone(part.panels(code, panel, panel + span), flip)
+                at.value += span * count
 
         tiles, panels = (rows + _ROWS - 1) // _ROWS, (columns + width - 1) // width
         with code.either(tiles > 2 * panels) as (tall, wide):
             with tall:
                 threads.share(code, job, tiles, parts, some_rows)
             with wide:
-                threads.share(code, job, panels, parts, some_panels)
+                threads.share(code, job, columns, parts, some_columns)
 
 
 def _define_packing(code: Code) -> None:

@@ -21,6 +21,7 @@ from rnnkit.backends.native.plan import Plan
 # threads write is on separate cache lines.
 _USERS, _TASK, _WORKERS, _PHASE_ENDS, _BUFFERS = 0, 8, 16, 24, 48
 _ARRIVED, _CLAIMED, _FINISHED, _MAILBOXES, _LINE = 128, 136, 256, 384, 128
+_PIECES = 6
 _SPINS = 200  # After this many looks, a waiting thread lets others have its core between looks.
 
 
@@ -68,7 +69,10 @@ def buffer(code: Code, job: Int, index: int) -> Int:
 
 
 def share(code: Code, job: Int, count: Int, parts: Int, body: Callable[[Int, Int], None]) -> None:
-    """Calls `body(first, stop)` on up to `parts` ranges that cover `count`, on idle workers and this one."""
+    """Calls `body(first, stop)` on up to `parts` ranges that cover `count`, on idle workers and this one.
+
+    While workers are still on their way, there may be more ranges, and some may be empty.
+    """
     function, captured = code.closure(body, 2)
     with code.either(parts > 1) as (shared, alone):
         with shared:
@@ -150,20 +154,35 @@ def _define_run(code: Code) -> None:
 def _define_share(code: Code) -> None:
     with code.function("share", 5) as (job, function, captured, count, parts):
         # The helpers form a list, linked through the sixth word of their mailboxes.
-        head, helpers = Variable(code, 0), Variable(code, 0)
-        with code.loop(0, code.word(job + _WORKERS)) as worker, code.when(helpers.value + 1 < parts):
-            mailbox = job + _MAILBOXES + worker * _LINE
-            with code.when(_change(code, mailbox, _Mailbox.IDLE, _Mailbox.RESERVED)):
-                code.store(mailbox + 40, head.value)
-                head.value, helpers.value = mailbox, helpers.value + 1
-        parts, each = helpers.value + 1, Variable(code, head.value)
-        with code.loop(1, parts) as part:
-            first, stop = part * count // parts, (part + 1) * count // parts
+        head, helpers, done = (Variable(code, 0) for _ in range(3))
+
+        def worth_working_alone() -> Int:
+            with code.loop(0, code.word(job + _WORKERS)) as worker, code.when(helpers.value + 1 < parts):
+                mailbox = job + _MAILBOXES + worker * _LINE
+                with code.when(_change(code, mailbox, _Mailbox.IDLE, _Mailbox.RESERVED)):
+                    code.store(mailbox + 40, head.value)
+                    head.value, helpers.value = mailbox, helpers.value + 1
+            expected = _read(code, job + _ARRIVED) < code.word(job + _WORKERS)
+            return (helpers.value == 0) & expected & (count - done.value > 2 * piece)
+
+        # A thread takes microseconds to wake. Until one has, this worker looks again after each piece.
+        piece = (count + _PIECES - 1) // _PIECES
+        with code.repeat(worth_working_alone):
+            code.call(function, captured, done.value, done.value + piece)
+            done.value += piece
+        start, rest, sharers, each = (
+            done.value,
+            count - done.value,
+            helpers.value + 1,
+            Variable(code, head.value),
+        )
+        with code.loop(1, sharers) as part:
+            first, stop = start + part * rest // sharers, start + (part + 1) * rest // sharers
             for index, value in enumerate((function, captured, first, stop)):
                 code.store(each.value + 8 * (1 + index), value)
             _write(code, each.value, _Mailbox.POSTED)
             each.value = code.word(each.value + 40)
-        code.call(function, captured, 0, count // parts)
+        code.call(function, captured, start, start + rest // sharers)
         # A part that its helper has not started is taken back, since that thread may have lost its core.
         with code.repeat(lambda: head.value):
             mailbox, looks = head.value, Variable(code, 0)
