@@ -32,6 +32,14 @@ def buffer(code: Code, frame: Int, kind: int, index: Integer) -> Int:
     return code.word(code.word(code.word(frame + kind + 32) + 8 * index) + 24)
 
 
+def size(code: Code, frame: Int, index: Integer) -> Int:
+    """The bytes of a result, whose elements all have four."""
+    result, total = code.word(code.word(frame + RESULTS + 32) + 8 * index), Variable(code, 4)
+    with code.loop(0, code.word(result + 32)) as axis:
+        total.value *= code.word(code.word(result + 40) + 8 * axis)
+    return total.value
+
+
 def pool_size(code: Code, frame: Int) -> Int:
     """The threads of XLA's pool, or 1 if it has none."""
     size = code.words([0])

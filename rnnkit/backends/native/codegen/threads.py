@@ -8,6 +8,7 @@ inline or one by one.
 
 import enum
 import itertools
+import mmap
 import sys
 from collections.abc import Callable
 
@@ -21,6 +22,7 @@ from rnnkit.backends.native.plan import Plan
 # threads write is on separate cache lines.
 _USERS, _TASK, _WORKERS, _PHASE_ENDS, _BUFFERS = 0, 8, 16, 24, 48
 _ARRIVED, _CLAIMED, _FINISHED, _MAILBOXES, _LINE = 128, 136, 256, 384, 128
+_LARGE = 2**19  # Bytes. Such arrays may make up a huge page with their neighbours.
 _PIECES = 6
 _SPINS = 200  # After this many looks, a waiting thread lets others have its core between looks.
 
@@ -146,6 +148,9 @@ def _define_run(code: Code) -> None:
         for kind, count, first in (ffi.ARGUMENTS, arguments, 0), (ffi.RESULTS, results, arguments):
             with code.loop(0, count) as at:
                 code.store(job + size + 8 * (at + first), ffi.buffer(code, frame, kind, at))
+        if sys.platform == "linux":
+            with code.loop(0, results) as at:
+                _ask_for_huge_pages(code, ffi.buffer(code, frame, ffi.RESULTS, at), ffi.size(code, frame, at))
         with code.loop(1, workers), code.when(ffi.schedule(code, frame, code.address_of("work"), job) == 0):
             _release(code, job)
         code.call("work", job)
@@ -194,6 +199,12 @@ def _define_share(code: Code) -> None:
                     looks.value += 1
             head.value = code.word(mailbox + 40)
             _write(code, mailbox, _Mailbox.IDLE)
+
+
+def _ask_for_huge_pages(code: Code, address: Int, size: Int) -> None:
+    """A large array is often new memory, and faulting it in by small pages takes longer than filling it."""
+    with code.when(size >= _LARGE):
+        code.call("madvise", address & -mmap.PAGESIZE, size + address % mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 def _run_mail(code: Code, mailbox: Int) -> None:
