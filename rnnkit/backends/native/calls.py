@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
 from rnnkit.backends.native import plan
-from rnnkit.backends.native.codegen import compiler, layout, matmul, threads, tracing
+from rnnkit.backends.native.codegen import compiler, layout, matrices, threads, tracing
 from rnnkit.backends.native.codegen.backward import BackwardKernel
 from rnnkit.backends.native.codegen.builder import Code, Target
 from rnnkit.backends.native.codegen.forward import ForwardKernel
@@ -130,7 +130,7 @@ class Call(NamedTuple):
         return signature(self.recurrence, self.operands, self.masks)
 
     def _can_pair(self) -> bool:
-        return self.recurrence.matmul.operand == jnp.bfloat16 and matmul.can_pair(compiler.host())
+        return self.recurrence.matmul.operand == jnp.bfloat16 and matrices.can_pair(compiler.host())
 
     def _sizes(self) -> plan.Sizes:
         operands, given = self.operands, self._signature()
@@ -148,21 +148,10 @@ class Call(NamedTuple):
 
     def _plan(self, interval: int, backward: bool) -> plan.Plan:
         order = {"time_major": self.recurrence.time_axis == 0, "reverse": self.recurrence.reverse}
-        return plan.make(self._sizes(), pool_size(), interval=interval, backward=backward, **order)
-
-    def _as_factors(self, paired: bool, backward: bool) -> Operands:
-        """The operands, with all that is multiplied rounded to the layer's dtype and in 32-bit words.
-
-        Unless they are paired, those are float32, in which the product of two 16-bit numbers is exact.
-        """
-        operands = self.operands
-        weights, xs = self.recurrence.matmul.round(((operands.kernel, operands.matrices), operands.xs))
-        if paired:
-            weights = jax.tree.map(functools.partial(_pairs, axis=2 if backward else 1), weights)
-        kernel, matrices = weights if paired else cast(weights, np.float32)
-        xs = _pairs(xs, axis=3) if paired and not backward else cast(xs, np.float32)
-        xs = operands.xs if kernel is None else xs
-        return operands._replace(kernel=kernel, matrices=matrices, xs=xs)
+        widens = self.recurrence.matmul.operand != np.float32 and not self._can_pair()
+        return plan.make(
+            self._sizes(), pool_size(), interval=interval, backward=backward, widens=widens, **order
+        )
 
     def _run(
         self,
@@ -178,12 +167,16 @@ class Call(NamedTuple):
         Packed copies of the matrices, and working memory, are further results. `projects` tells whether the
         pass multiplies by the input kernel.
         """
-        target = compiler.host()._replace(pairs=step.paired)
-        operands = self._as_factors(step.paired, kernel.backward)
+        dtype, operands = self.recurrence.matmul.operand, self.operands
+        narrow = "pairs" if step.paired else "" if dtype == np.float32 else dtype.name
+        target = compiler.host()._replace(narrow=narrow)
+        # Where the layer has widened a 16-bit array, XLA drops both conversions.
+        factors = ["matrices"] if operands.kernel is None else ["matrices", "kernel", "xs"]
+        operands = operands._replace(**{name: cast(getattr(operands, name), dtype) for name in factors})
         weights = _weights(operands)
 
         def packed(name: str) -> jax.ShapeDtypeStruct:
-            size = matmul.packed_size(target, *step.terms_and_columns(name, schedule.in_features))
+            size = matrices.packed_size(target, *step.terms_and_columns(name, schedule.in_features))
             is_packed = schedule.packs_matrices if name in step.recurrent else schedule.packs_kernel
             return _array(len(weights[name]), is_packed * step.blocks(name)[0] * size)
 
@@ -197,13 +190,6 @@ class Call(NamedTuple):
         name = _compile(kernel, step, tree, target)
         found = run(name, jax.tree.leaves(types), numbers, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(types), found)[0]
-
-
-def _pairs(array: Array, axis: int) -> Array:
-    """Joins the two halves of an axis of bfloat16 numbers into words, as `Expressions.paired` does a row."""
-    padding = [(0, size % 2 * (index == axis)) for index, size in enumerate(array.shape)]
-    low, high = jnp.split(jnp.pad(array, padding).view(np.uint16).astype(np.uint32), 2, axis)
-    return low | high << 16
 
 
 def _scratch(step: layout.Layout, schedule: plan.Plan) -> Scratch:

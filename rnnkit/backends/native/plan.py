@@ -11,6 +11,9 @@ N = TypeVar("N")
 TILE_ROWS = 6
 """The most rows that the matmul multiplies at once."""
 
+NARROW_ROWS = 3
+"""The most rows that it multiplies by a 16-bit matrix in place."""
+
 WORTH_A_HELPER = 100_000
 """The multiply-adds that repay handing them to a thread that is already waiting."""
 
@@ -81,12 +84,14 @@ def interval(sizes: Sizes, cores: int) -> int:
 
 
 def make(
-    sizes: Sizes, cores: int, *, interval: int, backward: bool, time_major: bool, reverse: bool
+    sizes: Sizes, cores: int, *, interval: int, backward: bool, widens: bool, time_major: bool, reverse: bool
 ) -> Plan[int]:
+    """`widens` tells whether a packed matrix is twice as large as the stored one."""
     members, steps, rows, in_features, *_ = sizes
     workers, groups, block_rows = _split(sizes, cores, backward)
     parts = math.ceil(workers / members)
     packs_kernel, packs_matrices = _packing(sizes, interval * block_rows if backward else None)
+    packs_matrices &= not (widens and block_rows <= NARROW_ROWS)
     packs = members * parts * (packs_kernel or packs_matrices)
     runs = packs + members * groups
     return Plan(

@@ -5,7 +5,7 @@ steps back through the window, and then forms the window's weight and input grad
 import math
 from typing import Any
 
-from rnnkit.backends.native.codegen import matmul
+from rnnkit.backends.native.codegen import matmul, matrices
 from rnnkit.backends.native.codegen.builder import FLOAT, Int, Variable
 from rnnkit.backends.native.codegen.expressions import Place
 from rnnkit.backends.native.codegen.windows import Slot, WindowKernel
@@ -97,13 +97,15 @@ class BackwardKernel(WindowKernel):
     def _add_weight_gradients(self, totals: dict[str, Int], entries: Int, begun: Int) -> None:
         """Each is a transposed left side times cotangents. For a vector, that left side is a row of ones."""
         code, layout, pitch = self.code, self.layout, self.layout.memory.pitch("window")
-        products = [(name, matmul.Left(self._in_window(rows), 4, pitch), d) for name, rows, d in layout.uses]
-        ones = matmul.Left(code.table(FLOAT, [1.0]), 0, 0)
+        products = [
+            (name, matrices.Left(self._in_window(rows), 4, pitch), d) for name, rows, d in layout.uses
+        ]
+        ones = matrices.Left(code.table(FLOAT, [1.0]), 0, 0)
         products += [(name, ones, place) for name, place in layout.d_vectors.items()]
         if self.operands.kernel is not None and "kernel" in totals:
-            self.copy_inputs(entries, self.operands.xs, 4 * self.plan.in_features, gather=True)
+            self.gather_inputs(entries, code.target.narrow.replace("pairs", "bfloat16"))
             products.append(
-                ("kernel", matmul.Left(self.scratch.inputs, 4, self.plan.in_pitch), layout.d_projection)
+                ("kernel", matrices.Left(self.scratch.inputs, 4, self.plan.in_pitch), layout.d_projection)
             )
         for index, (name, left, place) in enumerate(products):
             if name in totals:
@@ -111,19 +113,19 @@ class BackwardKernel(WindowKernel):
                 add = 1 if name in [earlier for earlier, _, _ in products[:index]] else begun
                 sizes = rows[0] if rows else 1, columns // layout.blocks(name)[0], entries
                 with self.each_block(name) as block:
-                    right = matmul.in_place(code, self._in_window(place) + block.column, pitch)
-                    out = matmul.Result(totals[name] + block.column, 4 * columns, add)
+                    right = matrices.in_place(code, self._in_window(place) + block.column, pitch)
+                    out = matrices.Result(totals[name] + block.column, 4 * columns, add)
                     matmul.multiply(
                         code, self.job, sizes, left._replace(address=left.address + block.row), right, out
                     )
 
     def _write_input_gradients(self, d_xs: Int, entries: Int) -> None:
         """They take the place of the window's inputs, and are copied out from there."""
-        left = matmul.Left(
+        left = matrices.Left(
             self._in_window(self.layout.d_projection_factor), self.layout.memory.pitch("window")
         )
-        self.multiply("kernel", entries, left, matmul.Result(self.scratch.inputs, self.plan.in_pitch))
-        self.copy_inputs(entries, d_xs, 4 * self.plan.in_features, gather=False)
+        self.multiply("kernel", entries, left, matrices.Result(self.scratch.inputs, self.plan.in_pitch))
+        self.each_input(entries, d_xs, 4, lambda d_x, to: self.code.copy(to, d_x, 4 * self.plan.in_features))
 
     def _in_window(self, place: Place) -> Int:
         return self.scratch.window + 4 * place.offset

@@ -20,8 +20,8 @@ class Target(NamedTuple):
     lanes: int
     """The floats in one vector register."""
     registers: int
-    pairs: bool = False
-    """Whether the library also has the matmul on pairs of bfloat16. It is compiled only where it is used."""
+    narrow: str = ""
+    """How the library's second matmul, if it has one, reads weights: "bfloat16", "float16" or "pairs"."""
 
 
 def _operator(instruction: str, reflected: bool = False) -> Callable[["Int", "Integer"], "Int"]:

@@ -132,9 +132,10 @@ class Expressions:
         ]
 
     def paired(self, pieces: Pieces) -> Pieces:
-        """Pairs each element of the first half with its like in the second. An odd one out gets a zero."""
+        """Pairs each element with the one half a row later. If two pairs share one, the first gets a zero."""
         size = sum(length for length, _ in pieces)
-        halves = np.arange(size + size % 2).reshape(2, -1)
+        halves = [np.arange((size + 1) // 2) + start for start in (0, size // 2)]
+        halves[1][: size % 2] = size
         return self.map("pair", *(self._gather(pieces + self._number(0.0, 1), half) for half in halves))
 
     def constant(self, value: Value) -> Pieces:

@@ -5,7 +5,7 @@ inputs. Then it steps through the window, and lastly does at once all that only 
 from typing import Any
 
 from rnnkit.backends.interface import OUTPUT
-from rnnkit.backends.native.codegen import matmul
+from rnnkit.backends.native.codegen import matrices
 from rnnkit.backends.native.codegen.builder import Int
 from rnnkit.backends.native.codegen.windows import Slot, WindowKernel
 
@@ -36,8 +36,8 @@ class ForwardKernel(WindowKernel):
             self.store_states(Slot.STATE, final)
 
     def _project(self, entries: Int) -> None:
-        self.copy_inputs(entries, self.operands.xs, 4 * self.terms_and_columns("kernel")[0], gather=True)
-        out = matmul.Result(
+        self.gather_inputs(entries, self.code.target.narrow)
+        out = matrices.Result(
             self.scratch.window + 4 * self.layout.projection.offset, self.layout.memory.pitch("window")
         )
-        self.multiply("kernel", entries, matmul.Left(self.scratch.inputs, self.plan.in_pitch), out)
+        self.multiply("kernel", entries, matrices.Left(self.scratch.inputs, self.plan.in_pitch), out)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from rnnkit.backends.native.codegen import matmul, threads
+from rnnkit.backends.native.codegen import matmul, matrices, threads
 from rnnkit.backends.native.codegen.builder import Code, Int, Integer
 from rnnkit.backends.native.plan import Plan
 
@@ -118,28 +118,32 @@ class Kernel(abc.ABC):
             yield Block(number, number % heads * (4 * rows), number * (4 * columns // count), number >= heads)
 
     def multiply(
-        self, name: str, rows: Int, left: matmul.Left, out: matmul.Result, flip: Integer = 0
+        self, name: str, rows: Int, left: matrices.Left, out: matrices.Result, flip: Integer = 0
     ) -> None:
         """Multiplies by a matrix, or in the backward pass by its transpose."""
         code, (terms, columns) = self.code, self.terms_and_columns(name)
         with self.each_block(name) as block:
             both = zip(*self._forms(name, block, *self._matrices[name]), strict=True)
-            right = matmul.Right(*(code.select(self._is_packed(name), *pair) for pair in both))
+            right = matrices.Right(*(code.select(self._is_packed(name), *pair) for pair in both))
             read, written = (block.column, block.row) if self.backward else (block.row, block.column)
             left = left._replace(address=left.address + read)
-            out = matmul.Result(out.address + written, out.row, block.repeats_rows if self.backward else 0)
+            out = matrices.Result(out.address + written, out.row, block.repeats_rows if self.backward else 0)
             matmul.multiply(
-                code, self.job, (rows, columns, terms), left, right, out, flip, self.layout.paired
+                code, self.job, (rows, columns, terms), left, right, out, flip, code.target.narrow
             )
 
     def _is_packed(self, name: str) -> Int:
         return self.plan.packs_matrices if name in self.layout.recurrent else self.plan.packs_kernel
 
-    def _forms(self, name: str, block: Block, copy: Int, source: Int) -> tuple[matmul.Right, matmul.Right]:
+    def _forms(
+        self, name: str, block: Block, copy: Int, source: Int
+    ) -> tuple[matrices.Right, matrices.Right]:
         """A block in the packed copy, and where it is stored."""
         code, (terms, columns) = self.code, self.terms_and_columns(name)
-        row = 4 * (terms if self.backward else columns) * self.layout.blocks(name)[0]
-        copy += block.number * 4 * matmul.packed_size(code.target, terms, columns)
-        return matmul.packed(code, copy, terms), matmul.in_place(
-            code, source + block.column, row, self.backward
+        (rows, stored_columns), size = self.shape(name), 2 if code.target.narrow else 4
+        stored = matrices.in_place(
+            code, source + block.column * size // 4, size * stored_columns, self.backward, size
         )
+        second = (stored_columns if self.backward else rows) // 2 * stored.term
+        copy += block.number * 4 * matrices.packed_size(code.target, terms, columns)
+        return matrices.packed(code, copy, terms), stored._replace(second=second)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from rnnkit.backends.interface import OUTPUT
-from rnnkit.backends.native.codegen import matmul, threads
+from rnnkit.backends.native.codegen import matrices, threads
 from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Int, Integer, Variable
 from rnnkit.backends.native.codegen.expressions import CONSTANTS, Place
 from rnnkit.backends.native.codegen.kernel import Kernel
@@ -182,15 +182,33 @@ class WindowKernel(Kernel):
             code.store(self.scratch.starts + 8 * (step - start + 1), count.value)
         return count.value
 
-    def copy_inputs(self, entries: Int, array: Int, size: Integer, gather: bool) -> None:
-        """Copies `size` bytes for each entry, from a sequence into `Scratch.inputs` or back."""
+    def gather_inputs(self, entries: Int, narrow: str) -> None:
+        """Copies each entry's `xs` into `Scratch.inputs`, as 32-bit words. `narrow` is as in `Target`."""
+        code, features = self.code, self.plan.in_features
+        size, words = 2 if narrow else 4, (features + 1) // 2 if narrow == "pairs" else features
 
-        def copy(entry: Int) -> None:
-            step = array + self._in_sequences(*self._position(entry)) * size
-            ours = self.scratch.inputs + entry * self.plan.in_pitch
-            self.code.copy(ours if gather else step, step if gather else ours, size)
+        def gather(ours: Int, step: Int) -> None:
+            def copy(at: Int, mask: Any) -> None:
+                code.store(
+                    ours + 4 * at, matrices.load(code, step + size * at, mask, narrow, features // 2 * size)
+                )
 
-        self._each_entry(entries, size * (_COPY_COST // 4), copy)
+            code.each_vector(words, code.target.lanes, copy)
+            if narrow == "pairs":
+                with code.when(features & 1):  # Two pairs have the middle term.
+                    code.clear(ours + 2, 2)
+
+        self.each_input(entries, self.operands.xs, size, gather)
+
+    def each_input(self, entries: Int, array: Int, size: int, body: Callable[[Int, Int], None]) -> None:
+        """Calls `body` with each entry's address in `Scratch.inputs`, and in an array like `xs`."""
+        plan = self.plan
+
+        def visit(entry: Int) -> None:
+            step = array + self._in_sequences(*self._position(entry)) * (size * plan.in_features)
+            body(self.scratch.inputs + entry * plan.in_pitch, step)
+
+        self._each_entry(entries, plan.in_features * _COPY_COST, visit)
 
     def run_at_once(self, work: Work, first: Integer, count: Int, flip: Integer = 0) -> None:
         """Runs each stage and matmul on all of these entries, which must not depend on each other."""
@@ -204,7 +222,7 @@ class WindowKernel(Kernel):
 
         for item in work:
             if isinstance(item, Product):
-                left, out = matmul.Left(*rows_at(item.source)), matmul.Result(*rows_at(item.result))
+                left, out = matrices.Left(*rows_at(item.source)), matrices.Result(*rows_at(item.result))
                 self.multiply(item.name, count, left, out, flip)
             elif item.cost:
                 self._each_entry(count, item.cost, functools.partial(write, item))
