@@ -1,7 +1,6 @@
 """The activations that have names, and the options through which the built-in cells take any activation."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -19,7 +18,8 @@ _FROM_JAX = (
     *("hard_sigmoid", "hard_silu", "hard_tanh", "softplus", "soft_sign", "log_sigmoid", "identity"),
 )
 FUNCTIONS: dict[str, Function] = {name: getattr(jax.nn, name) for name in _FROM_JAX} | {
-    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    # jax.nn.gelu uses erfc, whose derivative in JAX 0.12 is beyond the native kernels.
+    "exact_gelu": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),
     "exp": jnp.exp,
 }
 _SYNONYMS = {"linear": "identity", "softsign": "soft_sign", "swish": "silu", "hard_swish": "hard_silu"}

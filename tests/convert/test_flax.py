@@ -141,6 +141,7 @@ def test_functions_are_the_same_only_if_all_their_maths_is():
         return jax.jit(lambda x: jnp.broadcast_to(scales, x.shape) * x)
 
     assert convert(nn.relu, lambda x: nn.relu(x)) == "relu"
+    assert convert(*[lambda x: nn.gelu(x, approximate=False)] * 2) == "exact_gelu"
     assert convert(first := scaled(2), scaled(2)) is first
     for other in [(scaled(2), scaled(3)), (nn.relu, lambda x: jnp.minimum(nn.relu(x), 1e6))]:
         with pytest.raises(ValueError, match="same cell"):

@@ -9,7 +9,12 @@ import numpy as np
 
 from rnnkit.cells.activations import FUNCTIONS, Function
 
-_ALIASES = {jax.lax.logistic: "sigmoid", jax.scipy.special.expit: "sigmoid", jax.lax.tanh: "tanh"}
+_ALIASES: dict[Function, str] = {
+    jax.lax.logistic: "sigmoid",
+    jax.scipy.special.expit: "sigmoid",
+    jax.lax.tanh: "tanh",
+    lambda x: jax.nn.gelu(x, approximate=False): "exact_gelu",
+}
 
 
 def mean(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -82,9 +82,11 @@ def _layer(
             key: as_function(getattr(cell, ours)) for key, ours in ACTIVATIONS.items() if hasattr(cell, ours)
         }
         denses = [_denses(kind, cell, own) for own in weights]
-    # Flax starts its state in param_dtype, and its scan fails unless each step returns that type.
-    keeps_dtype = kind == "SimpleCell" and rnn.dtype is not None
-    options["param_dtype"] = rnn.dtype if keeps_dtype else accumulation_dtype(common_dtype(weights))
+    # Flax starts its state in param_dtype, and its scan fails unless each step returns that type. A gated
+    # cell returns the wider of that and dtype, and a SimpleCell returns dtype.
+    options["param_dtype"] = accumulation_dtype(common_dtype(weights))
+    if kind == "SimpleCell" and rnn.dtype is not None:
+        options["carry_init"] = lambda key, shape, _: jnp.zeros(shape, rnn.dtype)
     cells = [getattr(nn, kind)(cell.features, dtype=rnn.dtype, **options) for _ in weights]
     params = [{"cell": jax.tree.map(to_jax, own)} for own in denses]
     if not rnn.bidirectional:
