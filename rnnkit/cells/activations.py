@@ -13,13 +13,16 @@ from rnnkit.core import validation
 
 Function = Callable[[Array], Array]
 
+# JAX 0.12 computes this derivative with integer operations, which the native kernels lack.
+_erfc = jax.custom_jvp(jax.lax.erfc)
+_erfc.defjvps(lambda d_x, y, x: d_x * jnp.exp(-x * x) * (-2 / jnp.pi**0.5))
+
 _FROM_JAX = (
     *("sigmoid", "tanh", "relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "mish"),
     *("hard_sigmoid", "hard_silu", "hard_tanh", "softplus", "soft_sign", "log_sigmoid", "identity"),
 )
 FUNCTIONS: dict[str, Function] = {name: getattr(jax.nn, name) for name in _FROM_JAX} | {
-    # jax.nn.gelu uses erfc, whose derivative in JAX 0.12 is beyond the native kernels.
-    "exact_gelu": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),
+    "exact_gelu": lambda x: x / 2 * _erfc(-x / 2**0.5),
     "exp": jnp.exp,
 }
 _SYNONYMS = {"linear": "identity", "softsign": "soft_sign", "swish": "silu", "hard_swish": "hard_silu"}
