@@ -96,6 +96,8 @@ class Recurrence:
     """Whether the types of its arrays show that the compiler splits the call over several devices."""
     named_path: bool = False
     """Whether the layer asks for its back end by name, so that no other may stand in."""
+    narrow: frozenset[str] = frozenset()
+    """Which of the "weights", the "xs" and the "outputs" are 16-bit arrays outside the back end."""
     spatial_shape: Shape = ()
     vector_forms: tuple[tuple[str, Form], ...] = ()
     """Those of the elementwise weights that have been flattened. `with_weights` sets it."""

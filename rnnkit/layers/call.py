@@ -1,5 +1,6 @@
 """Runs a checked call as one jitted function, which turns the carry and flags into the layers' operands."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from rnnkit.carry import Carry, fresh_carry
-from rnnkit.cells import State, checks, forms
+from rnnkit.cells import State, Weights, checks, forms
 from rnnkit.cells.forms import Form
 from rnnkit.core import masking, sharding, validation
 from rnnkit.core.precision import cast
@@ -82,8 +83,13 @@ def _run(plan: Plan, call: Call) -> tuple[Any, ...]:
     examples = _identify(plan, call, counters.positions, mask)
     timeline = stack.make_timeline(plan, mask, resets, counters)
 
+    # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
+    widened = {(n, d): cast(call.params[f"layer_{n}"][plan.directions[d][0]], wide) for n, d in plan.slots}
+    arranged = {slot: _arrange(plan, slot, dict(widened[slot]), examples) for slot in plan.slots}
+    as_stored = all(w is widened[slot].get(name) for slot in plan.slots for name, w in arranged[slot].items())
+    plan = _note_narrow_arrays(plan, call, as_stored)
     weights = {
-        slot: (_arrange(plan, slot, call.params, examples), None if resets is None else state)
+        slot: (arranged[slot], None if resets is None else state)
         for slot, state in flattened(call.reset_to or fresh).items()
     }
     inputs = jax.tree.map(
@@ -129,13 +135,26 @@ def _identify(plan: Plan, call: Call, positions: Array, mask: Array | None) -> m
     return examples
 
 
-def _arrange(plan: Plan, slot: Slot, params: Params, examples: masks.Examples | None) -> Any:
-    layer, direction = slot
-    # Widened here, outside every loop, the weights get gradients that are summed in the wide type.
-    weights = cast(params[f"layer_{layer}"][plan.directions[direction][0]], plan.shared.matmul.accumulator)
+def _note_narrow_arrays(plan: Plan, call: Call, weights_as_stored: bool) -> Plan:
+    """Tells the back ends which arrays they can read or write in 16 bits, without changing a value."""
+    operand, last = plan.shared.matmul.operand, len(plan.recurrences) - 1
+
+    def narrow(layer: int) -> frozenset[str]:
+        kinds = {
+            "weights": weights_as_stored and all(w.dtype == operand for w in jax.tree.leaves(call.params)),
+            "xs": layer == 0 and call.xs.dtype == operand and not plan.input_rates[0],
+            "outputs": layer == last and plan.merge == "concat" and not (plan.residual and layer),
+        }
+        return frozenset(kind for kind, holds in kinds.items() if holds and operand.itemsize == 2)
+
+    recurrences = (dataclasses.replace(each, narrow=narrow(n)) for n, each in enumerate(plan.recurrences))
+    return dataclasses.replace(plan, recurrences=tuple(recurrences))
+
+
+def _arrange(plan: Plan, slot: Slot, weights: Weights, examples: masks.Examples | None) -> Any:
     if examples is not None and plan.weight_dropout_rate:
         weights = dropout.drop_weights(plan, slot, weights, examples.key)
-    cell = plan.recurrences[layer].cell
+    cell = plan.recurrences[slot[0]].cell
     arranged = dict(cell.arrange(weights))
     checks.check_arranged(cell, arranged)
     return arranged

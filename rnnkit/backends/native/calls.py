@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
 from rnnkit.backends.native import plan
-from rnnkit.backends.native.codegen import compiler, layout, matrices, threads, tracing
+from rnnkit.backends.native.codegen import compiler, layout, matrices, narrow, threads, tracing
 from rnnkit.backends.native.codegen.backward import BackwardKernel
 from rnnkit.backends.native.codegen.builder import Code, Target
 from rnnkit.backends.native.codegen.forward import ForwardKernel
@@ -98,7 +98,10 @@ class Call(NamedTuple):
     def forward(self, interval: int) -> tuple[Results, Kept | None]:
         step = layout.forward(self._signature(), self._can_pair(), interval > 0)
         schedule, projects = self._plan(interval, backward=False), self.operands.kernel is not None
-        return self._run(ForwardKernel, step, schedule, projects, (), self.forward_types(interval))
+        types = self.forward_types(interval)
+        types = jax.eval_shape(self._with_narrow_outputs, types[0]), types[1]
+        results, kept = self._run(ForwardKernel, step, schedule, projects, (), types)
+        return cast(results, np.float32), kept
 
     def backward(self, interval: int, kept: Kept, d_results: Results, types: Any) -> Operands:
         """`types` are those of the cotangents, with None for each that is not wanted."""
@@ -116,7 +119,12 @@ class Call(NamedTuple):
         }
         results = (types.state, d_reset_to, d_xs, d_raw), wanted, partial_sums
         (d_state, d_reset_to, d_xs, d_raw), found, _ = self._run(
-            BackwardKernel, step, schedule, d_xs is not None, (kept, d_results), results
+            BackwardKernel,
+            step,
+            schedule,
+            d_xs is not None,
+            (kept, self._with_narrow_outputs(d_results)),
+            results,
         )
         matrices = {
             name: found.get(name, t and jnp.zeros(t.shape, t.dtype)) for name, t in types.matrices.items()
@@ -126,11 +134,19 @@ class Call(NamedTuple):
         d_xs, *d_sides = (d_xs, *d_raw) if projects else d_raw
         return Operands(d_kernel, d_bias, matrices, vectors, d_state, d_reset_to, d_xs, tuple(d_sides))
 
+    def _narrowed(self, kind: str, arrays: T) -> T:
+        """Where the layer has widened 16-bit arrays, XLA drops both conversions."""
+        return cast(arrays, self.recurrence.matmul.operand) if kind in self.recurrence.narrow else arrays
+
+    def _with_narrow_outputs(self, results: Results) -> Results:
+        history, ys = self.recurrence.output_parts(results[1])
+        return results[0], self.recurrence.outputs(history, self._narrowed("outputs", ys))
+
     def _signature(self) -> Signature:
         return signature(self.recurrence, self.operands, self.masks)
 
     def _can_pair(self) -> bool:
-        return self.recurrence.matmul.operand == jnp.bfloat16 and matrices.can_pair(compiler.host())
+        return self.recurrence.matmul.operand == jnp.bfloat16 and narrow.can_pair(compiler.host())
 
     def _sizes(self) -> plan.Sizes:
         operands, given = self.operands, self._signature()
@@ -148,7 +164,7 @@ class Call(NamedTuple):
 
     def _plan(self, interval: int, backward: bool) -> plan.Plan:
         order = {"time_major": self.recurrence.time_axis == 0, "reverse": self.recurrence.reverse}
-        widens = self.recurrence.matmul.operand != np.float32 and not self._can_pair()
+        widens = "weights" in self.recurrence.narrow and not self._can_pair()
         return plan.make(
             self._sizes(), pool_size(), interval=interval, backward=backward, widens=widens, **order
         )
@@ -167,12 +183,12 @@ class Call(NamedTuple):
         Packed copies of the matrices, and working memory, are further results. `projects` tells whether the
         pass multiplies by the input kernel.
         """
-        dtype, operands = self.recurrence.matmul.operand, self.operands
-        narrow = "pairs" if step.paired else "" if dtype == np.float32 else dtype.name
-        target = compiler.host()._replace(narrow=narrow)
-        # Where the layer has widened a 16-bit array, XLA drops both conversions.
-        factors = ["matrices"] if operands.kernel is None else ["matrices", "kernel", "xs"]
-        operands = operands._replace(**{name: cast(getattr(operands, name), dtype) for name in factors})
+        target = compiler.host()._replace(weights=step.format("weights")._replace(pairs=step.paired))
+        fields = {"weights": Operands._fields[:4], "xs": ("xs",)}
+        narrowed = {
+            f: self._narrowed(kind, getattr(self.operands, f)) for kind in fields for f in fields[kind]
+        }
+        operands = self.operands._replace(**narrowed)
         weights = _weights(operands)
 
         def packed(name: str) -> jax.ShapeDtypeStruct:

@@ -5,6 +5,7 @@
 | `builder`, `compiler` | Writing IR from Python; turning it into machine code for this processor |
 | `ffi`, `threads` | The library that all kernels share: XLA's API and its pool |
 | `matrices`, `tiles`, `matmul` | The rest of that library: the matrix product |
+| `narrow` | Reading and writing 16-bit numbers |
 | `tracing` | The step program, and which of its matmuls wait for the state |
 | `expressions`, `complex`, `elementwise`, `stages` | From that program to vector loops over one row |
 | `layout` | The order of a step's loops and matmuls, and where their arrays lie |

@@ -34,6 +34,7 @@ class BackwardKernel(WindowKernel):
         }
         self.sequences |= d_sequences
         zeroed = [*d_sequences.values(), *([] if d_xs is None else [(d_xs, plan.in_features)])]
+        zeroed = [(array, 4 * width) for array, width in zeroed]
         begun, windows = Variable(code, 0), (plan.steps + plan.window - 1) // plan.window
         with self.each_row_block():
             self.load_states(Slot.D_STATE, d_final)
@@ -103,7 +104,7 @@ class BackwardKernel(WindowKernel):
         ones = matrices.Left(code.table(FLOAT, [1.0]), 0, 0)
         products += [(name, ones, place) for name, place in layout.d_vectors.items()]
         if self.operands.kernel is not None and "kernel" in totals:
-            self.gather_inputs(entries, code.target.narrow.replace("pairs", "bfloat16"))
+            self.gather_inputs(entries, pairs=False)
             products.append(
                 ("kernel", matrices.Left(self.scratch.inputs, 4, self.plan.in_pitch), layout.d_projection)
             )

@@ -11,6 +11,22 @@ BYTE, INT32, WORD, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.Flo
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
 
+class Format(NamedTuple):
+    """How the numbers of an array are stored, and what `narrow.load` makes of them."""
+
+    dtype: str = "float32"
+    """They are rounded to this type."""
+    size: int = 4
+    """In bytes."""
+    pairs: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.dtype}_{self.size}{'_pairs' * self.pairs}"
+
+
+PLAIN = Format()
+
+
 class Target(NamedTuple):
     """The processor that code is compiled for."""
 
@@ -20,8 +36,8 @@ class Target(NamedTuple):
     lanes: int
     """The floats in one vector register."""
     registers: int
-    narrow: str = ""
-    """How the library's second matmul, if it has one, reads weights: "bfloat16", "float16" or "pairs"."""
+    weights: Format = PLAIN
+    """The library has a matmul for these, and one for plain floats."""
 
 
 def _operator(instruction: str, reflected: bool = False) -> Callable[["Int", "Integer"], "Int"]:

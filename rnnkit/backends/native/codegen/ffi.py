@@ -8,6 +8,7 @@ ARGUMENTS, RESULTS = 40, 80
 
 _EXTENSION, _API, _CONTEXT = 8, 16, 24
 _ERROR_CREATE, _ERROR_DESTROY, _SCHEDULE, _NUM_THREADS = 0, 2, 11, 12  # Their places in `XLA_FFI_Api`.
+_FLOAT16, _BFLOAT16 = 10, 16
 _METADATA_EXTENSION, _RESOURCE_EXHAUSTED = 1, 8
 
 
@@ -33,8 +34,10 @@ def buffer(code: Code, frame: Int, kind: int, index: Integer) -> Int:
 
 
 def size(code: Code, frame: Int, index: Integer) -> Int:
-    """The bytes of a result, whose elements all have four."""
-    result, total = code.word(code.word(frame + RESULTS + 32) + 8 * index), Variable(code, 4)
+    """The bytes of a result."""
+    result = code.word(code.word(frame + RESULTS + 32) + 8 * index)
+    dtype = code.word(result + 16, INT32)
+    total = Variable(code, code.select((dtype == _FLOAT16) | (dtype == _BFLOAT16), 2, 4))
     with code.loop(0, code.word(result + 32)) as axis:
         total.value *= code.word(code.word(result + 40) + 8 * axis)
     return total.value

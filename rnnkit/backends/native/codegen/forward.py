@@ -20,12 +20,13 @@ class ForwardKernel(WindowKernel):
         (final, outputs), kept = self.of_member(results)
         residuals, checkpoints = kept or (None, {})
         self.begin(residuals, "outputs", outputs)
+        ys, width = self.sequences[area := ("outputs", OUTPUT)]
         with self.each_row_block():
             self.load_states(Slot.STATE, self.operands.state)
             with code.loop(0, plan.steps, plan.window) as start:
                 stop = code.minimum(start + plan.window, plan.steps)
                 self.store_states(Slot.STATE, checkpoints, start)
-                entries = self.list_entries(start, stop, [self.sequences["outputs", OUTPUT]])
+                entries = self.list_entries(start, stop, [(ys, layout.memory.format(area).size * width)])
                 with code.when(entries):
                     if self.operands.kernel is not None:
                         self._project(entries)
@@ -36,7 +37,7 @@ class ForwardKernel(WindowKernel):
             self.store_states(Slot.STATE, final)
 
     def _project(self, entries: Int) -> None:
-        self.gather_inputs(entries, self.code.target.narrow)
+        self.gather_inputs(entries, self.layout.paired)
         out = matrices.Result(
             self.scratch.window + 4 * self.layout.projection.offset, self.layout.memory.pitch("window")
         )

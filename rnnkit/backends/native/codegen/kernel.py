@@ -129,7 +129,7 @@ class Kernel(abc.ABC):
             left = left._replace(address=left.address + read)
             out = matrices.Result(out.address + written, out.row, block.repeats_rows if self.backward else 0)
             matmul.multiply(
-                code, self.job, (rows, columns, terms), left, right, out, flip, code.target.narrow
+                code, self.job, (rows, columns, terms), left, right, out, flip, code.target.weights
             )
 
     def _is_packed(self, name: str) -> Int:
@@ -140,7 +140,7 @@ class Kernel(abc.ABC):
     ) -> tuple[matrices.Right, matrices.Right]:
         """A block in the packed copy, and where it is stored."""
         code, (terms, columns) = self.code, self.terms_and_columns(name)
-        (rows, stored_columns), size = self.shape(name), 2 if code.target.narrow else 4
+        (rows, stored_columns), size = self.shape(name), code.target.weights.size
         stored = matrices.in_place(
             code, source + block.column * size // 4, size * stored_columns, self.backward, size
         )

@@ -23,6 +23,7 @@ from rnnkit.backends.autodiff.graph import Value, Walker
 from rnnkit.backends.autodiff.step_program import Dot
 from rnnkit.backends.interface import OUTPUT
 from rnnkit.backends.native.codegen import tracing
+from rnnkit.backends.native.codegen.builder import Format
 from rnnkit.backends.native.codegen.complex import ComplexExpressions
 from rnnkit.backends.native.codegen.expressions import Pieces, Place
 from rnnkit.backends.native.codegen.stages import Memory, Stage
@@ -66,7 +67,13 @@ class Layout:
         self.residual_size = sum(map(width, self.step.residuals))
         self.widths = {name: form.width for name, form in signature.recurrence.forms.items()}
         self.output_width = width(self.step.program.output)
-        self.memory, self.expressions = Memory(), ComplexExpressions()
+        areas: dict[str, list[Any]] = {
+            "weights": ["bias", *(("vectors", name) for name, _ in signature.weights)],
+            "xs": [] if signature.gates else [("raw", 0)],
+            "outputs": [("outputs", OUTPUT), ("d_outputs", OUTPUT)],
+        }
+        formats = {area: self.format(kind) for kind in signature.recurrence.narrow for area in areas[kind]}
+        self.memory, self.expressions = Memory(formats), ComplexExpressions()
         self.state = {name: self.memory.allocate("state", n).offset for name, n in self.widths.items()}
         """The offset of each part in an area that holds a state."""
         self._walker = Walker(self.expressions.apply, self.expressions.constant)
@@ -82,6 +89,11 @@ class Layout:
         self._give_state(arguments.state, Place("previous"))
         self._writes: dict[tuple[Any, ...], Place] = {}
         self._pending: list[tuple[Pieces, Place]] = []
+
+    def format(self, kind: str) -> Format:
+        """That of the "weights", the "xs" or the "outputs", as a matmul reads them."""
+        recurrence = self.signature.recurrence
+        return Format(recurrence.matmul.operand.name, 2 if kind in recurrence.narrow else 4)
 
     def shape(self, name: str, in_features: Any) -> tuple[Any, ...]:
         """The shape of a weight. Only the kernel's depends on `in_features`."""

@@ -6,7 +6,7 @@ multiply-adds over each block of `DEPTH` terms, and those blocks from first to l
 
 from rnnkit.backends.native import plan
 from rnnkit.backends.native.codegen import threads, tiles
-from rnnkit.backends.native.codegen.builder import POINTER, Code, Int, Integer, Variable
+from rnnkit.backends.native.codegen.builder import PLAIN, POINTER, Code, Format, Int, Integer, Variable
 from rnnkit.backends.native.codegen.matrices import (
     DEPTH,
     FIELDS,
@@ -33,13 +33,13 @@ def multiply(
     right: Right,
     out: Result,
     flip: Integer = 0,
-    narrow: str = "",
+    format: Format = PLAIN,
 ) -> None:
     """`sizes` are the rows, columns and terms. With `flip`, the panels are walked from last to first.
 
     Flipping at every other step finds in the cache what the step before has read last.
     """
-    code.call(f"multiply{narrow}", job, flip, *sizes, *left, *right, *out)
+    code.call(f"multiply_{format}", job, flip, *sizes, *left, *right, *out)
 
 
 def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: Int, parts: Int) -> None:
@@ -49,7 +49,7 @@ def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: I
     first, stop = part * panels // parts, (part + 1) * panels // parts
     columns = code.minimum(stop * width, columns) - first * width
     code.call(
-        f"pack{code.target.narrow}",
+        f"pack_{code.target.weights}",
         to + first * terms * (4 * width),
         terms,
         columns,
@@ -59,38 +59,38 @@ def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: I
 
 def define(code: Code) -> None:
     """The library's part."""
-    for narrow in dict.fromkeys(("", code.target.narrow)):
-        tiles.define_packing(code, narrow)
-        tiles.define_dots(code, narrow)
-        _define_walk(code, narrow)
-        _define_multiply(code, narrow)
+    for format in dict.fromkeys((PLAIN, code.target.weights)):
+        tiles.define_packing(code, format)
+        tiles.define_dots(code, format)
+        _define_walk(code, format)
+        _define_multiply(code, format)
 
 
-def _tile_table(code: Code, most_rows: int, paired: bool, narrow: str = "") -> Int:
+def _tile_table(code: Code, most_rows: int, paired: bool, format: Format = PLAIN) -> Int:
     """The tiles of a whole panel by their rows, then those of each ragged width, then the wide ones."""
     vectors = panel_width(code.target) // code.target.lanes
     shapes = [
         (rows, count or vectors, count > 0) for count in range(vectors + 1) for rows in range(1, _ROWS + 1)
     ]
     shapes += [(rows, panels * vectors, False) for rows, panels in _WIDE_TILES]
-    names = [tiles.define_tile(code, min(rows, most_rows), *rest, paired, narrow) for rows, *rest in shapes]
+    names = [tiles.define_tile(code, min(rows, most_rows), *rest, paired, format) for rows, *rest in shapes]
     return code.table(POINTER, [code.module.globals[name].bitcast(POINTER) for name in names])
 
 
-def _define_walk(code: Code, narrow: str) -> None:
+def _define_walk(code: Code, format: Format) -> None:
     """One thread's product: panel by panel, each in blocks of terms, and each of those in tiles of rows."""
     width, lanes = panel_width(code.target), code.target.lanes
-    with code.function(f"walk{narrow}", FIELDS + 1, private=True) as (flip, *fields):
+    with code.function(f"walk_{format}", FIELDS + 1, private=True) as (flip, *fields):
         product = Product.of(fields)
         rows, columns, terms, _, right, _ = product
         panels, done = (columns + width - 1) // width, Variable(code, 0)
         # What tiles cannot read in place is packed block by block.
-        is_packed, copy = right.term == 4 * width, packed(code, code.stack(4 * width * DEPTH), DEPTH)
-        copies, table = right.term == right.size, _tile_table(code, _ROWS, narrow == "pairs")
-        if narrow:
-            copies |= (right.size == 2) & (rows > plan.NARROW_ROWS)
-            in_place = _tile_table(code, plan.NARROW_ROWS, narrow == "pairs", narrow)
-            table = code.select((right.size == 2) & (copies == 0), in_place, table)
+        is_packed, copy = right.is_packed, packed(code, code.stack(4 * width * DEPTH), DEPTH)
+        copies, table = right.term == format.size, _tile_table(code, _ROWS, format.pairs)
+        if format != PLAIN:
+            copies |= (is_packed == 0) & (rows > plan.NARROW_ROWS)
+            in_place = _tile_table(code, plan.NARROW_ROWS, format.pairs, format)
+            table = code.select(is_packed | copies, table, in_place)
         with code.repeat(lambda: done.value < panels):
             # The next panels are one or more whole ones, or the ragged one at the end.
             is_ragged = (columns % width != 0) & (done.value == code.select(flip, 0, panels - 1))
@@ -112,7 +112,7 @@ def _define_walk(code: Code, narrow: str) -> None:
                 ahead = code.select(term + DEPTH < terms, next_block, following)
                 stride = code.select((rows > _ROWS) & is_packed, code.select(rows > 3 * _ROWS, 64, 128), 0)
                 with code.when(copies):
-                    code.call(f"pack{narrow}", copy.address, block.terms, block.columns, *block.right)
+                    code.call(f"pack_{format}", copy.address, block.terms, block.columns, *block.right)
                 pairs = zip(copy, block.right, strict=True)
                 block = block._replace(right=Right(*(code.select(copies, *pair) for pair in pairs)))
                 done_tiles = Variable(code, 0)
@@ -128,8 +128,8 @@ def _define_walk(code: Code, narrow: str) -> None:
             done.value += span.value
 
 
-def _define_multiply(code: Code, narrow: str) -> None:
-    width, walk = panel_width(code.target), f"walk{narrow}"
+def _define_multiply(code: Code, format: Format) -> None:
+    width, walk = panel_width(code.target), f"walk_{format}"
 
     def alone(product: Product, flip: Int) -> None:
         # A weight gradient is written in stretches of a row, for which a few panels are held in the cache.
@@ -143,13 +143,13 @@ def _define_multiply(code: Code, narrow: str) -> None:
             with plain:
                 code.call(routine, flip, *product.flat())
 
-    with code.function(f"multiply{narrow}", FIELDS + 2) as (job, flip, *fields):
+    with code.function(f"multiply_{format}", FIELDS + 2) as (job, flip, *fields):
         product = Product.of(fields)
         rows, columns, terms = product[:3]
         # This is decided before the work is shared, so that the threads cannot change a sum. A matrix of one
         # column only looks transposed.
-        few_transposed = (product.right.term == product.right.size) & (rows <= _ROWS) & (columns > 1)
-        routine = code.select(few_transposed, code.address_of(f"dots{narrow}"), code.address_of(walk))
+        few_transposed = (product.right.term == format.size) & (rows <= _ROWS) & (columns > 1)
+        routine = code.select(few_transposed, code.address_of(f"dots_{format}"), code.address_of(walk))
         # Fewer than three rows take as long as three, because reading the matrix bounds them.
         parts = code.select(rows < 3, 3, rows) * columns * terms // plan.WORTH_A_HELPER
         with code.when(parts < 2):

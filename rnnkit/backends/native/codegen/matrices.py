@@ -1,17 +1,9 @@
-"""How the matmul's three matrices lie in memory, and how a vector of one is read.
-
-A 16-bit matrix is read where it is, or packed into 32-bit words. Those are floats, in which the product of
-two 16-bit numbers is exact. Some processors multiply and add two bfloat16 terms in one instruction. For
-those, each word is a pair: one term, and the term that comes half a row later. The same code then runs on
-half as many terms.
-"""
+"""How the matmul's three matrices lie in memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
-from rnnkit.backends.native.codegen.builder import FLOAT, INT32, Code, Int, Integer, Target
+from rnnkit.backends.native.codegen.builder import Code, Int, Integer, Target
 
 DEPTH = 256
 """The terms of a block."""
@@ -34,10 +26,9 @@ class Right(NamedTuple):
     address: Any
     term: Any
     panel: Any
-    size: Any = 4
-    """The bytes of an element."""
+    is_packed: Any = 0
     second: Any = 0
-    """From the first term of a pair to the second, in a 16-bit matrix."""
+    """From the first term of a pair to the second, where the matrix is stored."""
 
 
 class Result(NamedTuple):
@@ -84,10 +75,6 @@ def moved(matrix: Any, offset: Int) -> Any:
     return matrix._replace(address=offset + matrix.address)
 
 
-def can_pair(target: Target) -> bool:
-    return target.lanes == 16 and "+avx512bf16" in target.features.split(",")
-
-
 def panel_width(target: Target) -> int:
     """The columns of a tile, whose sums fill three quarters of the registers."""
     return target.lanes * target.registers // 8
@@ -96,34 +83,14 @@ def panel_width(target: Target) -> int:
 def in_place(code: Code, address: Integer, row: Integer, transposed: bool = False, size: int = 4) -> Right:
     """A matrix whose stored rows are this many bytes apart, or its transpose."""
     width = panel_width(code.target)
-    return Right(address, size, row * width, size) if transposed else Right(address, row, size * width, size)
+    return Right(address, size, row * width) if transposed else Right(address, row, size * width)
 
 
 def packed(code: Code, address: Int, terms: Integer) -> Right:
     """A copy by `pack`, in which each panel is contiguous."""
-    return Right(address, 4 * panel_width(code.target), terms * 4 * panel_width(code.target))
+    return Right(address, 4 * panel_width(code.target), terms * 4 * panel_width(code.target), 1)
 
 
 def packed_size(target: Target, terms: Any, columns: Any) -> Any:
     """The floats in such a copy."""
     return terms * ((columns + panel_width(target) - 1) // panel_width(target) * panel_width(target))
-
-
-def load(code: Code, address: Int, mask: ir.Value | None, narrow: str = "", second: Integer = 0) -> ir.Value:
-    """One vector of words. `narrow` is as in `Target`."""
-    floats, words = (ir.VectorType(kind, code.target.lanes) for kind in (FLOAT, INT32))
-    if not narrow:
-        return code.load(address, floats, mask)
-
-    def halves(address: Int) -> ir.Value:
-        return code.load(address, ir.VectorType(ir.IntType(16), floats.count), mask)
-
-    if narrow == "float16":
-        return code.emit.fpext(
-            code.emit.bitcast(halves(address), ir.VectorType(ir.HalfType(), floats.count)), floats
-        )
-    high = code.emit.zext(halves(address + second if narrow == "pairs" else address), words)
-    bits = code.emit.shl(high, words(INT32(16)))
-    if narrow == "pairs":
-        bits = code.emit.or_(bits, code.emit.zext(halves(address), words))
-    return code.emit.bitcast(bits, floats)

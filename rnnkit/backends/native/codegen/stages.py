@@ -9,7 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Code, Int, Variable
+from rnnkit.backends.native.codegen import narrow
+from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, PLAIN, Code, Format, Int, Variable
 from rnnkit.backends.native.codegen.elementwise import RULES, Vector
 from rnnkit.backends.native.codegen.expressions import Expression, Pieces, Place
 
@@ -22,7 +23,8 @@ _WORTH_STORING = 3  # A cheaper expression is computed again where a later loop 
 class Memory:
     """Hands out places in the areas that a kernel lays out itself, and remembers what is stored at them."""
 
-    def __init__(self) -> None:
+    def __init__(self, formats: dict[Any, Format]) -> None:
+        self._formats = formats
         self._sizes: collections.Counter[Hashable] = collections.Counter()
         self.owners: dict[tuple[Expression, int], _Loop] = {}
         """The loop that first computes an expression of a length. A reduction is filed under length 0."""
@@ -33,6 +35,9 @@ class Memory:
         place = Place(area, self._sizes[area])
         self._sizes[area] += length + -length % 16
         return place
+
+    def format(self, area: Hashable) -> Format:
+        return self._formats.get(area, PLAIN)
 
     def size(self, area: Hashable) -> int:
         return self._sizes[area]
@@ -180,7 +185,10 @@ class _LoopWriter:
             known = dict(uniforms)
             values = [self._evaluate(expression, known, first, mask) for expression in roots]
             for (_, place), value in zip(loop.stores, values, strict=False):
-                code.store(self._address(place) + 4 * first, value.value, mask)
+                format = self._memory.format(place.area)
+                narrow.store(
+                    code, self._address(place, format.size) + format.size * first, format, value, mask
+                )
             for rule, total, value in zip(rules, totals, values[len(loop.stores) :], strict=True):
                 before = Vector(code, total.value)
                 after = RULES[rule](before, value)
@@ -212,15 +220,16 @@ class _LoopWriter:
         return known[expression]
 
     def _load(self, place: Place, expression: Expression, first: Int, mask: ir.Value | None) -> Vector:
-        code, (kind, size) = self._code, (BYTE, 1) if expression.is_bool else (FLOAT, 4)
-        address = self._address(place, size)
-        if expression.is_uniform:
-            value = code.splat(code.load(address, kind), self._lanes)
-        else:
-            value = code.load(address + size * first, ir.VectorType(kind, self._lanes), mask)
+        code, format = self._code, self._memory.format(place.area)
+        size = 1 if expression.is_bool else format.size
+        lanes, mask = (1, None) if expression.is_uniform else (self._lanes, mask)
+        address = self._address(place, size) + size * (0 if expression.is_uniform else first)
         if expression.is_bool:
-            value = code.emit.icmp_unsigned("!=", value, value.type(None))
-        return Vector(code, value)
+            flags = code.load(address, ir.VectorType(BYTE, lanes), mask)
+            value = code.emit.icmp_unsigned("!=", flags, flags.type(None))
+        else:
+            value = narrow.load(code, address, format, lanes, mask)
+        return Vector(code, code.shuffle(value, value, [0] * self._lanes) if expression.is_uniform else value)
 
     def _address(self, place: Place, size: int = 4) -> Int:
         return self._area(place.area) + size * place.offset

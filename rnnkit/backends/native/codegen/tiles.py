@@ -1,12 +1,22 @@
 """The vector loops of the matmul: a tile of the result, dot products, and the packing of a matrix.
 
-In each, `narrow` is "" for a right side of 32-bit words, and otherwise as in `Target`.
+In each, `format` is that of the right side.
 """
 
 from llvmlite import ir
 
-from rnnkit.backends.native.codegen.builder import BFLOAT16, FLOAT, Code, Int, Integer, Variable, suffix
-from rnnkit.backends.native.codegen.matrices import FIELDS, Product, Right, load, panel_width
+from rnnkit.backends.native.codegen import narrow
+from rnnkit.backends.native.codegen.builder import (
+    BFLOAT16,
+    FLOAT,
+    Code,
+    Format,
+    Int,
+    Integer,
+    Variable,
+    suffix,
+)
+from rnnkit.backends.native.codegen.matrices import FIELDS, Product, Right, panel_width
 
 _DOT_TILE = 3, 4  # Rows and columns.
 
@@ -18,12 +28,12 @@ def _multiply_add(code: Code, x: ir.Value, weight: ir.Value, total: ir.Value, pa
     return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *factors)
 
 
-def define_tile(code: Code, rows: int, vectors: int, ragged: bool, paired: bool, narrow: str = "") -> str:
+def define_tile(code: Code, rows: int, vectors: int, ragged: bool, paired: bool, format: Format) -> str:
     """A few rows and vectors of the result, summed in registers. A ragged tile's last vector is partial.
 
     With each term it also prefetches one cache line, from `ahead` on in steps of `stride`.
     """
-    lanes, name = code.target.lanes, f"tile_{rows}_{vectors}_{ragged}_{paired}{narrow}"
+    lanes, name = code.target.lanes, f"tile_{rows}_{vectors}_{ragged}_{paired}_{format}"
     if name in code.module.globals:
         return name
     vector, per_panel = ir.VectorType(FLOAT, lanes), panel_width(code.target) // lanes
@@ -32,10 +42,7 @@ def define_tile(code: Code, rows: int, vectors: int, ragged: bool, paired: bool,
         last = code.first_lanes(columns - (vectors - 1) * lanes, lanes) if ragged else None
         masks = [*[None] * (vectors - 1), last]
         sums = {(r, v): Variable(code, vector(None)) for r in range(rows) for v in range(vectors)}
-        offsets = [
-            v // per_panel * right.panel + v % per_panel * (2 if narrow else 4) * lanes
-            for v in range(vectors)
-        ]
+        offsets = [v // per_panel * right.panel + v % per_panel * format.size * lanes for v in range(vectors)]
         starts, firsts = ([r * step for r in range(rows)] for step in (left.row, out.row))
         with code.when(out.add):
             for r, v in sums:
@@ -44,7 +51,7 @@ def define_tile(code: Code, rows: int, vectors: int, ragged: bool, paired: bool,
             code.prefetch(ahead + term * stride)
             here, there = left.address + term * left.term, right.address + term * right.term
             weights = [
-                load(code, there + at, mask, narrow, right.second)
+                narrow.load(code, there + at, format, lanes, mask, right.second)
                 for at, mask in zip(offsets, masks, strict=True)
             ]
             for r, start in enumerate(starts):
@@ -60,7 +67,7 @@ def define_tile(code: Code, rows: int, vectors: int, ragged: bool, paired: bool,
     return name
 
 
-def define_dots(code: Code, narrow: str) -> None:
+def define_dots(code: Code, format: Format) -> None:
     """One thread's product of a few rows with a transposed matrix in place, as dot products along the terms.
 
     Transposing would take longer than multiplying. The sums have another order, so only gradients use this.
@@ -75,12 +82,13 @@ def define_dots(code: Code, narrow: str) -> None:
         sums = {(r, c): Variable(code, vector(None)) for r in range(rows) for c in range(tile_columns)}
 
         def add(term: Int, mask: ir.Value | None) -> None:
-            xs = [load(code, at + 4 * term, mask) for at in lefts]
+            xs = [code.load(at + 4 * term, vector, mask) for at in lefts]
             weights = [
-                load(code, at + (2 if narrow else 4) * term, mask, narrow, right.second) for at in rights
+                narrow.load(code, at + format.size * term, format, vector.count, mask, right.second)
+                for at in rights
             ]
             for (r, c), total in sums.items():
-                total.value = _multiply_add(code, xs[r], weights[c], total.value, narrow == "pairs")
+                total.value = _multiply_add(code, xs[r], weights[c], total.value, format.pairs)
 
         code.each_vector(product.terms, vector.count, add)
         for (r, c), total in sums.items():
@@ -91,7 +99,7 @@ def define_dots(code: Code, narrow: str) -> None:
                     result.value = code.emit.fadd(code.load(place, FLOAT), result.value)
                 code.store(place, result.value)
 
-    with code.function(f"dots{narrow}", FIELDS + 1, private=True) as (flip, *fields):
+    with code.function(f"dots_{format}", FIELDS + 1, private=True) as (flip, *fields):
         product = Product.of(fields)
         (left, right, out), last = product[3:], (product.columns - 1) // tile_columns * tile_columns
         with (
@@ -103,22 +111,26 @@ def define_dots(code: Code, narrow: str) -> None:
                     tile(rows, row, code.select(flip, last - done, done))
 
 
-def define_packing(code: Code, narrow: str) -> None:
+def define_packing(code: Code, format: Format) -> None:
     width, lanes = panel_width(code.target), code.target.lanes
-    size, half = 2 if narrow else 4, lanes // 2
+    size, half = format.size, lanes // 2
     interleaved = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
-    with code.function(f"pack{narrow}", 3 + len(Right._fields)) as (to, terms, columns, *fields):
+    with code.function(f"pack_{format}", 3 + len(Right._fields)) as (to, terms, columns, *fields):
         address, term_stride, panel_stride, _, second = fields
 
         def place(term: Integer, column: Int) -> Int:
             return to + 4 * ((column // width * terms + term) * width + column % width)
 
         def copy(column: Int, mask: ir.Value | None) -> None:
-            values = load(code, address + term * term_stride + size * column, mask, narrow, second)
+            values = narrow.load(
+                code, address + term * term_stride + size * column, format, lanes, mask, second
+            )
             code.store(place(term, column), values)
 
         def transpose(term: Int, mask: ir.Value | None) -> None:
-            square = [load(code, source + size * term, mask, narrow, second) for source in sources]
+            square = [
+                narrow.load(code, source + size * term, format, lanes, mask, second) for source in sources
+            ]
             for _ in range(lanes.bit_length() - 1):
                 square = [
                     code.shuffle(square[r], square[r + half], order)

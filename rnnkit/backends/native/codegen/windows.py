@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from rnnkit.backends.interface import OUTPUT
-from rnnkit.backends.native.codegen import matrices, threads
+from rnnkit.backends.native.codegen import matrices, narrow, threads
 from rnnkit.backends.native.codegen.builder import BYTE, FLOAT, Int, Integer, Variable
 from rnnkit.backends.native.codegen.expressions import CONSTANTS, Place
 from rnnkit.backends.native.codegen.kernel import Kernel
@@ -157,8 +157,11 @@ class WindowKernel(Kernel):
             self.code.store(self._field(entry, field), address)
         self.set_latest(row, following)
 
-    def list_entries(self, start: Int, stop: Int, zeroed: list[tuple[Int, Any]]) -> Int:
-        """Writes the window's records, and gives their number. It clears the padding of `zeroed`."""
+    def list_entries(self, start: Int, stop: Int, zeroed: list[tuple[Int, Integer]]) -> Int:
+        """Writes the window's records, and gives their number.
+
+        It clears the padding of the `zeroed` sequences, each of which comes with the bytes of a step.
+        """
         code, count = self.code, Variable(self.code, 0)
 
         def real() -> None:
@@ -168,8 +171,8 @@ class WindowKernel(Kernel):
             count.value += 1
 
         def padding() -> None:
-            for array, width in zeroed:
-                code.clear(array + self._in_sequences(row.number, row.time) * (4 * width), 4 * width)
+            for array, size in zeroed:
+                code.clear(array + self._in_sequences(row.number, row.time) * size, size)
 
         self.start_from(Slot.STATE)
         code.store(self.scratch.starts, 0)
@@ -182,19 +185,26 @@ class WindowKernel(Kernel):
             code.store(self.scratch.starts + 8 * (step - start + 1), count.value)
         return count.value
 
-    def gather_inputs(self, entries: Int, narrow: str) -> None:
-        """Copies each entry's `xs` into `Scratch.inputs`, as 32-bit words. `narrow` is as in `Target`."""
-        code, features = self.code, self.plan.in_features
-        size, words = 2 if narrow else 4, (features + 1) // 2 if narrow == "pairs" else features
+    def gather_inputs(self, entries: Int, pairs: bool) -> None:
+        """Copies each entry's `xs` into `Scratch.inputs`, as 32-bit words."""
+        code, features, format = (
+            self.code,
+            self.plan.in_features,
+            self.layout.format("xs")._replace(pairs=pairs),
+        )
+        size, words = format.size, (features + 1) // 2 if pairs else features
 
         def gather(ours: Int, step: Int) -> None:
             def copy(at: Int, mask: Any) -> None:
                 code.store(
-                    ours + 4 * at, matrices.load(code, step + size * at, mask, narrow, features // 2 * size)
+                    ours + 4 * at,
+                    narrow.load(
+                        code, step + size * at, format, code.target.lanes, mask, features // 2 * size
+                    ),
                 )
 
             code.each_vector(words, code.target.lanes, copy)
-            if narrow == "pairs":
+            if pairs:
                 with code.when(features & 1):  # Two pairs have the middle term.
                     code.clear(ours + 2, 2)
 
@@ -268,7 +278,7 @@ class WindowKernel(Kernel):
             kind, name = area if isinstance(area, tuple) else (area, None)
             if area in self.sequences:
                 array, width = self.sequences[area]
-                return array + self._in_sequences(*position()) * (4 * width)
+                return array + self._in_sequences(*position()) * (layout.memory.format(area).size * width)
             if kind in RECORD:
                 return self.code.word(self._field(entry, kind))
             if kind == "residuals":
