@@ -8,6 +8,7 @@ import argparse
 import functools
 import hashlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -28,27 +29,51 @@ from rnnkit import Carry
 from rnnkit.rng import Stream
 
 VALIDATION_SHARE = 0.05
-TRAINING_OPTIONS = ("seed", "steps", "features", "layers", "batch_size", "window", "dropout", "learning_rate")
+CELLS = {
+    "lstm": rnnkit.linen.LSTM,
+    "mingru": rnnkit.linen.MinGRU,
+    "lru": rnnkit.linen.LRU,
+    "slstm": rnnkit.linen.SLSTM,
+}
+TRAINING_OPTIONS = (
+    "cell",
+    "seed",
+    "steps",
+    "features",
+    "layers",
+    "batch_size",
+    "window",
+    "dropout",
+    "learning_rate",
+)
 
 
 class LanguageModel(nn.Module):
     vocabulary_size: int
-    lstm: rnnkit.linen.LSTM
+    make_rnn: Callable[[], Any]
+    feed_forward: int
+    """The width of a hidden layer after the recurrent ones, or 0 for none."""
 
     def setup(self) -> None:
         self.embed = nn.Embed(self.vocabulary_size, 64, embedding_init=nn.initializers.normal(1.0))
+        self.rnn = self.make_rnn()
         self.head = nn.Dense(self.vocabulary_size)
+        if self.feed_forward:
+            self.hidden = nn.Dense(self.feed_forward)
+
+    def read_out(self, hs: Array) -> Array:
+        return self.head(nn.relu(self.hidden(hs)) if self.feed_forward else hs)
 
     def __call__(self, carry: Carry, tokens: Array, key: Array | None = None) -> tuple[Carry, Array]:
         """Logits `[batch, time, vocabulary]` of each next character. A key turns dropout on."""
-        carry, hs = self.lstm(
+        carry, hs = self.rnn(
             self.embed(tokens), initial_carry=carry, return_carry=True, key=key, deterministic=key is None
         )
-        return carry, self.head(hs)
+        return carry, self.read_out(hs)
 
     def step(self, carry: Carry, token: Array) -> tuple[Carry, Array]:
-        carry, h = self.lstm.step(carry, self.embed(token), deterministic=True)
-        return carry, self.head(h)
+        carry, h = self.rnn.step(carry, self.embed(token), deterministic=True)
+        return carry, self.read_out(h)
 
 
 def bits_per_character(
@@ -77,7 +102,7 @@ def train(model: LanguageModel, tokens: np.ndarray, options: argparse.Namespace,
 
     @functools.partial(jax.jit, out_shardings=shardings)
     def start() -> dict[str, Any]:
-        carry = model.lstm.initialize_carry((options.batch_size,))
+        carry = model.make_rnn().initialize_carry((options.batch_size,))
         params = model.init(Stream(options.seed).next("params"), carry, windows[0])
         return {"params": params, "optimizer": optimizer.init(params), "carry": carry}
 
@@ -115,7 +140,7 @@ def validate(model: LanguageModel, params: Any, tokens: np.ndarray, options: arg
     )  # Long rows: each starts from no context.
     windows = cut_into_windows(tokens, batch_size, options.window)
     measure = jax.jit(functools.partial(bits_per_character, model))
-    carry, results = model.lstm.initialize_carry((batch_size,)), []
+    carry, results = model.make_rnn().initialize_carry((batch_size,)), []
     for window in windows:
         bits, carry = measure(params, carry, window)
         results.append(bits)
@@ -131,7 +156,7 @@ def sample(model: LanguageModel, params: Any, prompt: np.ndarray, key: Array, le
         token = jax.random.categorical(key, logits / 0.7)  # A temperature below 1 makes fewer typos.
         return apply(carry, token, method="step"), token
 
-    carry, logits = apply(model.lstm.initialize_carry(()), prompt)
+    carry, logits = apply(model.make_rnn().initialize_carry(()), prompt)
     _, tokens = jax.lax.scan(generate, (carry, logits[-1]), jax.random.split(key, length))
     return np.concatenate([prompt, tokens])
 
@@ -154,12 +179,13 @@ def parse_options() -> argparse.Namespace:
     parser = inputs.make_parser(__doc__)
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="a UTF-8 text file")
+    add("--cell", choices=CELLS, default="lstm", help="the recurrent cell")
     add("--steps", type=inputs.count, default=1200, help="optimiser steps")
-    add("--features", type=inputs.count, default=256, help="width of the LSTM")
-    add("--layers", type=inputs.count, default=1, help="stacked LSTM layers")
+    add("--features", type=inputs.count, default=256, help="width of each recurrent layer")
+    add("--layers", type=inputs.count, default=1, help="stacked recurrent layers")
     add("--batch-size", type=inputs.count, default=32, help="rows of text in a step")
     add("--window", type=inputs.count, default=64, help="characters of each row in a step")
-    add("--dropout", type=inputs.rate, default=0.1, help="rate on the input of each LSTM layer")
+    add("--dropout", type=inputs.rate, default=0.1, help="rate on the input of each recurrent layer")
     add("--learning-rate", type=inputs.positive, default=0.01, help="peak learning rate")
     add("--sample", type=inputs.count, default=500, help="characters to generate")
     add("--checkpoint-dir", type=Path, metavar="DIR", help="save there, and resume from what is there")
@@ -181,13 +207,17 @@ def main() -> None:
     run["the text's SHA-256"] = hashlib.sha256(text.encode()).hexdigest()[:16]
     parallel.join_processes(options, run)
 
-    lstm = rnnkit.linen.LSTM(
+    make_rnn = functools.partial(
+        CELLS[options.cell],
         options.features,
+        name=options.cell,
         num_layers=options.layers,
         input_dropout_rate=options.dropout,
         dropout_rate=options.dropout if options.layers > 1 else 0,
     )
-    model = LanguageModel(len(codes), lstm)
+    # A cell that is linear in its state cannot combine characters on its own, so a hidden layer follows it.
+    is_linear = options.cell in ("mingru", "lru")
+    model = LanguageModel(len(codes), make_rnn, feed_forward=options.features if is_linear else 0)
     params = train(model, training, options, run)
     digest = hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)))
     print(f"SHA-256 of the parameters: {digest.hexdigest()[:16]}")

@@ -35,7 +35,8 @@ class Checkpoints:
         step = self.manager.latest_step()
         if step is None:
             return 0, start()
-        saved = self._restore(step, run=ocp.args.JsonRestore())["run"]
+        # A run that names no cell has an LSTM.
+        saved = {"--cell": "lstm"} | self._restore(step, run=ocp.args.JsonRestore())["run"]
         if changes := [
             f"{name} was {saved.get(name)} and is now {value}"
             for name, value in self.run.items()
