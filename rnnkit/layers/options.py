@@ -46,9 +46,7 @@ def check(rnn: "RNN") -> None:
         checks.check_declarations(cell)
     for name in ("bidirectional", "reverse", "residual", "use_bias"):
         validation.check_flag(name, getattr(rnn, name))
-    for role, initializer in rnn.initializers.items():
-        if not callable(initializer):
-            raise TypeError(f"{role}_init must be a function of (key, shape, dtype), got {initializer!r}")
+    _check_initializers(rnn)
     for name in ("truncate_every", "checkpoint_every"):
         if getattr(rnn, name) is not None:
             validation.check_count(name, getattr(rnn, name))
@@ -56,6 +54,20 @@ def check(rnn: "RNN") -> None:
     validation.check_precision(rnn.precision)
     _check_stack(rnn)
     _check_dropout(rnn)
+
+
+def _check_initializers(rnn: "RNN") -> None:
+    roles = {weight.role for cell in rnn.cells for weight in cell.weights(1).values() if weight.init is None}
+    defaults = {
+        "kernel": [parameters.lecun_normal],
+        "recurrent_kernel": [parameters.orthogonal],
+        "bias": [jax.nn.initializers.zeros, parameters.noisy_bias],
+    }
+    for role, initializer in rnn.initializers.items():
+        if not callable(initializer):
+            raise TypeError(f"{role}_init must be a function of (key, shape, dtype), got {initializer!r}")
+        if role not in roles and initializer not in defaults[role]:
+            callers.warn(f"{role}_init does nothing, because {rnn.cell} has no weight for it to draw.")
 
 
 def _check_stack(rnn: "RNN") -> None:

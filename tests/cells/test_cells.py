@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rnnkit
-from tests.support.cells import MinGRUCell, OddCell, SLSTMCell
+from tests.support.cells import MemoryCell, MinGRUCell, OddCell, SLSTMCell
 from tests.support.helpers import KEY, REGULARIZED, assert_close, assert_equal, normal, random_params, score
 
 XS = normal(0, 2, 6, 3)
@@ -23,7 +23,28 @@ def cell_with(update=None, **members):
     return type("Mine", (rnnkit.Cell,), {"gates": 1, "update": plain} | members)(4)
 
 
-@pytest.mark.parametrize("cell", [MinGRUCell(4), OddCell(4)], ids=lambda cell: type(cell).__name__)
+class Leaky(rnnkit.Cell):
+    """It has no weights, so its input is as wide as its state."""
+
+    def weights(self, in_features):
+        return {}
+
+    def update(self, state, inputs, vectors, ops):
+        return {"h": 0.5 * state["h"] + inputs[0]}
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        Leaky(4),
+        OddCell(4),
+        *(
+            pytest.param(cell, marks=pytest.mark.slow)
+            for cell in (MemoryCell(4), rnnkit.SLSTMCell(4, num_heads=2), rnnkit.ConvLSTMCell(2, (3, 2)))
+        ),
+    ],
+    ids=lambda cell: type(cell).__name__,
+)
 def test_unusual_cells_are_valid(cell):
     rnnkit.testing.assert_valid_cell(cell)
 
@@ -48,6 +69,18 @@ wrong_slope.defjvps(lambda tangent, result, x: tangent)
 def test_a_faulty_cell_is_found(update, message):
     with pytest.raises(AssertionError, match=message):
         rnnkit.testing.assert_valid_cell(cell_with(update))
+
+
+def test_a_wrong_derivative_by_a_side_input_is_found():
+    class Faulty(Leaky):
+        def side_features(self):
+            return {"gap": 1}
+
+        def update(self, state, inputs, vectors, ops):
+            return {"h": wrong_slope(inputs[1]) * state["h"] + inputs[0]}
+
+    with pytest.raises(AssertionError, match="from finite differences"):
+        rnnkit.testing.assert_valid_cell(Faulty(2))
 
 
 def test_an_odd_cell_takes_every_regulariser():
@@ -104,6 +137,23 @@ class HoldsAList(MinGRUCell):
         (
             lambda: cell_with(weights=lambda self, n: {"u": rnnkit.Weight("recurrent_kernel", (4,))}),
             "a matrix",
+        ),
+        (lambda: cell_with(state_features=lambda self: {"h": (4, 0)}), r"\['h'\] must be at least 1"),
+        (lambda: cell_with(side_features=lambda self: {"gap": 1}), r"side_inputs must hold \['gap'\]"),
+        (lambda: cell_with(output=lambda self, state, *_: state["h"] * 1j), "output must be float32"),
+        (lambda: cell_with(output_features=lambda self: 3), r"output must be float32\[2, 3\]"),
+        (lambda: cell_with(lambda a, ops: {"h": a * 1j}), "but returned {'h': 'complex64"),
+        (
+            lambda: cell_with(arrange=lambda self, p: p | {"kernel": 1j * p["kernel"]}),
+            "matrices must be real",
+        ),
+        (
+            lambda: cell_with(lambda a, ops: {"h": ops.block_dot("recurrent_kernel", a[..., :3], 1)[0]}),
+            "block_dot needs",
+        ),
+        (
+            lambda: cell_with(lambda a, ops: {"h": ops.convolve("recurrent_kernel", a[..., :3], 1)[0]}),
+            "convolve needs",
         ),
         (lambda: cell_with(arrange=lambda self, params: params | {"s": 2.0}), r"unlike \['s'\]"),
         (lambda: cell_with(prepare=lambda self, x, *_: (x[0][..., :1],)), "prepare must keep the shapes"),

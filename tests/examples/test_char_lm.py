@@ -19,6 +19,17 @@ def test_it_trains_on_the_standard_librarys_text():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cell", ["mingru", "lru", "slstm"])
+def test_each_cell_learns_and_keeps_its_own_checkpoints(tmp_path, cell):
+    (tmp_path / "text").write_bytes(TEXT.encode())
+    arguments = "--text", tmp_path / "text", "--checkpoint-dir", tmp_path / "saved", "--steps=200"
+    assert figure(run(f"--cell={cell}", *arguments), BITS) < 0.5
+    assert f"--cell was {cell} and is now lstm" in error_of(run, *arguments)
+    if cell == "lru":  # Its carry is complex.
+        assert figure(run("--cell=lru", *arguments), BITS) < 0.5
+
+
+@pytest.mark.slow
 def test_it_learns_a_file_however_that_was_saved(tmp_path):
     (tmp_path / "clean").write_bytes(TEXT.encode())
     (tmp_path / "windows").write_bytes(as_windows_saves_it(TEXT))
