@@ -115,6 +115,7 @@ def test_convlstm_matches_keras(steps, tolerance):
     layer.build(shape := (2, steps, 5, 3))
 
     def theirs(weights, xs):
-        return layer.stateless_call([weights[variable.name] for variable in layer.weights], [], xs)[0]
+        ordered = [weights[variable.name] for variable in layer.trainable_variables]
+        return layer.stateless_call(ordered, layer.non_trainable_variables, xs)[0]
 
     check(rnnkit.ConvLSTM(2, (4,)), LOOPS[1:], jax_vjp(theirs), shape, tolerance)
