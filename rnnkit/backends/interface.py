@@ -241,6 +241,25 @@ class Recurrence:
         return after
 
 
+def operand_types(recurrence: Recurrence, in_features: int, rows: int) -> tuple[Recurrence, Operands]:
+    """The types of one step's operands, for tracing a cell before it is run. `with_weights` is applied."""
+    cell, described = recurrence.cell, list[Any]()
+
+    def array(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, recurrence.matmul.accumulator)
+
+    def sort(params: Weights) -> Any:
+        described[:] = recurrence.with_weights(dict(cell.arrange(params)))
+        return described[1]
+
+    declared = {n: w for n, w in cell.weights(in_features).items() if recurrence.use_bias or w.role != "bias"}
+    kernel, bias, matrices, vectors = jax.eval_shape(sort, {n: array(*w.shape) for n, w in declared.items()})
+    state = {name: array(rows, form.width) for name, form in recurrence.forms.items()}
+    xs = array(rows, Form((*recurrence.spatial_shape, in_features)).width)
+    sides = tuple(array(rows, width) for width in cell.side_features().values())
+    return described[0], Operands(kernel, bias, matrices, vectors, state, None, xs, sides)
+
+
 def spread_over_rows(vectors: Weights, like: Array) -> Weights:
     """Gives one-axis weights the batch axes of `like`, so that cells need no rank promotion."""
     return {name: jnp.broadcast_to(v, (*like.shape[:-1], v.shape[-1])) for name, v in vectors.items()}

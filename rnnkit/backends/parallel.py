@@ -5,23 +5,18 @@ time as a batch axis gives both for the whole sequence, masks and zoneout includ
 joins them. Nothing is divided by `a`, and JAX derives the backward pass.
 """
 
-import copy
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rnnkit.backends import reference
-from rnnkit.backends.autodiff import graph
+from rnnkit.backends import linearity, reference
 from rnnkit.backends.interface import Operands, Recurrence, Results, StepMasks
 from rnnkit.backends.machine import Machine
-from rnnkit.cells import State, Weights, forms
+from rnnkit.cells import State, forms
 from rnnkit.core.validation import Shape
 
 
@@ -33,7 +28,7 @@ def refusal(recurrence: Recurrence, shape: Shape, machine: Machine) -> str | Non
         return "it has no recurrent dropout"
     if machine.platform == "cpu" and not recurrence.named_path:
         return "it does more work than a loop over time, which only an accelerator repays"
-    return _nonlinearity(recurrence, shape[-1])
+    return linearity.obstacle(recurrence, shape[-1])
 
 
 def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results:
@@ -45,9 +40,8 @@ def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results
 
     def step(state: State) -> State:
         given = operands._replace(state=forms.flatten(recurrence.forms, state), reset_to=reset_to)
-        return forms.restore(
-            recurrence.forms, reference.step(recurrence, given, masks._replace(cuts=None))[0]
-        )
+        after, _ = reference.step(recurrence, given, masks._replace(cuts=None))
+        return forms.restore(recurrence.forms, after)
 
     def scan(known: Array, before: State) -> State:
         """The state after each step, given the one `before` those steps at which it is `known`."""
@@ -61,14 +55,14 @@ def run(recurrence: Recurrence, operands: Operands, masks: StepMasks) -> Results
     if masks.cuts is not None:  # Each group of steps is run again, from a state that passes no gradient back.
 
         def enter(start: Array, after: Array) -> Array:
-            before = jnp.where(
-                is_first[..., None], start, jnp.roll(after, -1 if recurrence.reverse else 1, axis)
-            )
+            previous = jnp.roll(after, -1 if recurrence.reverse else 1, axis)
+            before = jnp.where(is_first[..., None], start, previous)
             return jnp.where(masks.cuts[..., None], lax.stop_gradient(before), start)
 
         states = scan(is_first | masks.cuts, jax.tree.map(enter, initial, lax.stop_gradient(states)))
 
-    only_output = _with_update(dataclasses.replace(recurrence, zoneout_rate=0), lambda state, *_: state)
+    # With an update that changes nothing, a step computes only the output.
+    only_output = dataclasses.replace(linearity.with_update(recurrence, lambda s, *_: s), zoneout_rate=0)
     _, ys = reference.step(only_output, operands._replace(state=states), StepMasks(None, None))
     final = {name: lax.index_in_dim(part, last, axis, keepdims=False) for name, part in states.items()}
     return final, recurrence.outputs(states, ys)
@@ -93,70 +87,3 @@ def _join(earlier: _Span, later: _Span) -> _Span:
         {name: factor[name] * b[name] + later.b[name] for name in b},
         earlier.restarts | later.restarts,
     )
-
-
-def _with_update(recurrence: Recurrence, update: Callable[..., State]) -> Recurrence:
-    """For `reference.step` alone: the new cell still equals the old one, so no cache may see it."""
-    cell = copy.copy(recurrence.cell)
-    object.__setattr__(cell, "update", update)
-    return dataclasses.replace(recurrence, cell=cell)
-
-
-@functools.lru_cache(1024)
-def _nonlinearity(recurrence: Recurrence, in_features: int) -> str | None:
-    """What keeps the cell's update from being `a * state + b` in each part of the state, or None."""
-    cell, dtype, found = recurrence.cell, recurrence.matmul.accumulator, []
-
-    def inspect(state: State, *others: Any) -> State:
-        found.append(
-            _first_nonlinear(*graph.trace(lambda state: cell.update(state, *others), [state], ["jit"]))
-        )
-        return state
-
-    def step(weights: Weights) -> Any:
-        def rows(width: int) -> Array:
-            return jnp.zeros((2, width), dtype)
-
-        described, sorted_weights = recurrence.with_weights(dict(cell.arrange(weights)))
-        state = {name: rows(form.width) for name, form in recurrence.forms.items()}
-        xs = rows(math.prod(recurrence.spatial_shape) * in_features)
-        operands = Operands(*sorted_weights, state, None, xs, tuple(map(rows, cell.side_features().values())))
-        return reference.step(_with_update(described, inspect), operands, StepMasks(None, None))
-
-    declared = {n: w for n, w in cell.weights(in_features).items() if recurrence.use_bias or w.role != "bias"}
-    try:
-        jax.eval_shape(step, {name: jax.ShapeDtypeStruct(w.shape, dtype) for name, w in declared.items()})
-    except Exception as error:  # If the cell is at fault, the portable scan raises this for the call itself.
-        return f"the cell cannot be traced on its own: {error}"
-    return found[0]
-
-
-# For each primitive that keeps the form `a * state + b`, the sets of its operands that may hold the state.
-_LINEAR = {
-    **dict.fromkeys(("add", "sub"), ({0}, {1}, {0, 1})),
-    **dict.fromkeys(("neg", "div", "copy", "convert_element_type"), ({0},)),
-    "mul": ({0}, {1}),
-    "select_n": ({1}, {2}, {1, 2}),
-}
-
-
-def _first_nonlinear(
-    arguments: list[dict[str, graph.Value]], updated: dict[str, graph.Value], effects: list[graph.Node]
-) -> str | None:
-    (state,) = arguments
-    if effects:
-        return "the cell's update has an effect, such as a debug print, which belongs to one step"
-    for name, value in updated.items():
-        nodes, read = graph.dependencies([value], ())
-        prefix = f"the cell's update is not a * state + b: its new {name!r}"
-        if others := [other for other in state if other != name and state[other] in read]:
-            return f"{prefix} reads the state's {others[0]!r}"
-        holding = {state[name]}
-        for node in nodes:
-            if not (places := {place for place, operand in enumerate(node.operands) if operand in holding}):
-                continue
-            primitive = node.equation.primitive.name
-            if places not in _LINEAR.get(primitive, ()) or node.results[0].type.dtype != value.type.dtype:
-                return f"{prefix} passes the state through {primitive}"
-            holding.update(node.results)
-    return None

@@ -27,6 +27,14 @@ class Custom(rnnkit.Cell):
     def update(self, state, inputs, vectors, ops):
         return {"h": self.new_h(state["h"], state["c"], inputs[0]), "c": 0.5 * state["c"] + inputs[0]}
 
+    def output(self, state, inputs, vectors, ops):
+        return state["h"].real + state["h"].imag
+
+
+class Complex(Custom):
+    def initial_state(self):
+        return {"h": 1 + 2j}
+
 
 @pytest.fixture(params=[machine.Machine("cuda", (9, 0)), machine.Machine("tpu")], ids=["gpu", "tpu"])
 def accelerator(request, monkeypatch):
@@ -71,8 +79,12 @@ def test_a_cpu_takes_it_only_by_name():
     assert "only an accelerator" in choice.passed_over["parallel"]
 
 
-def test_every_spelling_of_a_linear_step_gives_the_loops_result():
-    cell = Custom(4, lambda h, c, x: jnp.where(x > 1, x, -(h + (x - h) / (2 + x * x)) * jnp.cos(x)))
+def roundabout(h, c, x):
+    return jnp.where(x > 1, x, -(0.5 * h + (x - h) / (2 + x * x)) * jnp.cos(x) - x)
+
+
+@pytest.mark.parametrize("cell", [Custom(4, roundabout), Complex(4, roundabout)], ids=["real", "complex"])
+def test_every_spelling_of_a_linear_step_gives_the_loops_result(cell):
     params = random_params(rnnkit.RNN(cell), 3)
     rnns = (rnnkit.RNN(cell, zoneout_rate=0.2, implementation=name) for name in ("parallel", "reference"))
     results = (
@@ -99,3 +111,21 @@ def test_every_spelling_of_a_linear_step_gives_the_loops_result():
 def test_any_other_step_is_refused_with_the_reason(new_h, reason):
     with pytest.raises(Refusal, match=reason):
         choice_for(rnnkit.RNN(Custom(4, new_h), implementation="parallel"))
+
+
+@pytest.mark.parametrize(
+    "new_h",
+    [
+        lambda h, c, x: h.conj() + x,
+        lambda h, c, x: lax.complex(h.imag, h.real),
+        lambda h, c, x: lax.complex(h.real, x),
+        lambda h, c, x: lax.complex(2 * h.real, 3 * h.imag),
+        lambda h, c, x: lax.complex(x * h.real, jnp.sin(x) * h.imag),
+        lambda h, c, x: lax.complex(x - h.real, h.imag - x),
+        lambda h, c, x: lax.complex(h.real + h.imag, h.imag + h.imag),
+        lambda h, c, x: h + h.real,
+    ],
+)
+def test_a_step_that_treats_the_halves_of_a_complex_state_differently_is_refused(new_h):
+    with pytest.raises(Refusal, match="passes the state through"):
+        choice_for(rnnkit.RNN(Complex(4, new_h), implementation="parallel"))

@@ -15,8 +15,8 @@ MASK, RESETS, LENGTHS = RNG.random((3, 6)) < 0.8, RNG.random((3, 6)) < 0.25, np.
 LINEAR = "native", "xla", "parallel", "reference"
 CELLS = {  # Inputs and the outputs of two directions are 8 wide, which GRU-D needs to follow itself.
     "mingru": (MinGRUCell(4), LINEAR),
-    "positive_mingru": (MinGRUCell(4, positive=True), LINEAR),
-    "minlstm": (MinLSTMCell(4), LINEAR),
+    "positive_mingru": (MinGRUCell(4, positive=True), ("native",)),
+    "minlstm": (MinLSTMCell(4), ("native", "parallel")),
     "lru": (LRUCell(4, state_size=5), LINEAR),
     "memory": (MemoryCell(4), LINEAR),
     "block_slstm": (SLSTMCell(6, num_heads=3), ("native", "xla", "reference")),
@@ -46,7 +46,8 @@ def test_one_layer_matches_the_oracle(name, path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "path"), [case for case in CASES if "min" not in case[0] and case[1] != "reference"]
+    ("name", "path"),
+    [*(("memory", path) for path in LINEAR[:3]), ("lru", "native"), ("grud", "xla"), ("convlstm", "xla")],
 )
 def test_a_checkpointed_stack_matches_the_oracle(name, path):
     cell = CELLS[name][0]

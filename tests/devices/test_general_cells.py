@@ -19,7 +19,11 @@ def scan(xs, resets):
 
 @pytest.mark.parametrize(
     ("run", "shape"),
-    [(layer(rnnkit.LRU(2, implementation="parallel")), ()), (scan, ()), (layer(rnnkit.ConvLSTM(2, (3,))), (4,))],
+    [
+        (layer(rnnkit.LRU(2, implementation="parallel")), ()),
+        (scan, ()),
+        (layer(rnnkit.ConvLSTM(2, (3,))), (4,)),
+    ],
     ids=["parallel", "linear_scan", "convolution"],
 )
 def test_a_split_batch_gives_the_same_gradients(run, shape):

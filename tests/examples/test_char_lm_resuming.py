@@ -144,6 +144,7 @@ def test_processes_with_different_options_refuse_to_train(home, tmp_path):
 def test_another_run_is_refused_with_every_difference_and_changes_nothing(home, unbroken, tmp_path):
     (tmp_path / "text").write_text(TEXT[::-1])
     changes = {
+        "cell": "lru",
         "seed": 1,
         "steps": 24,
         "features": 8,

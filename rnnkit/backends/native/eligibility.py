@@ -10,11 +10,10 @@ from jax.dtypes import issubdtype, prng_key
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from rnnkit.backends import reference
-from rnnkit.backends.interface import Operands, Recurrence, StepMasks
+from rnnkit.backends.interface import Operands, Recurrence, StepMasks, operand_types
 from rnnkit.backends.native import calls
 from rnnkit.backends.native.codegen import layout
 from rnnkit.backends.native.host import Unsupported
-from rnnkit.cells import Weights
 
 
 @functools.lru_cache(1024)
@@ -22,27 +21,11 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     """What the kernels lack for the cell, in either pass."""
     if recurrence.spatial_shape:
         return "the kernels have no spatial axes and no convolution"
-    cell, found = recurrence.cell, list[Any]()
-
-    def sort(params: Weights) -> Any:
-        found[:] = recurrence.with_weights(dict(cell.arrange(params)))
-        return found[1]
-
-    def operands(rows: int) -> Operands:
-        state = {name: _array(rows, form.width) for name, form in recurrence.forms.items()}
-        sides = tuple(_array(rows, width) for width in cell.side_features().values())
-        kernel, bias, matrices, vectors = weights
-        return Operands(kernel, bias, matrices, vectors, state, None, _array(rows, in_features), sides)
-
-    declared = cell.weights(in_features).items()
     try:
-        weights = jax.eval_shape(
-            sort, {n: _array(*w.shape) for n, w in declared if recurrence.use_bias or w.role != "bias"}
-        )
-        recurrence = found[0]
+        recurrence, operands = operand_types(recurrence, in_features, 1)
         # A kernel outlasts the transforms around its first use, so it must not read the size of their axes.
         two_rows, three_rows = calls.outside_transforms(
-            lambda: [_constants(recurrence, operands(n)) for n in (2, 3)]
+            lambda: [_constants(*operand_types(recurrence, in_features, n)) for n in (2, 3)]
         )
     except Exception as error:  # If the cell is at fault, the portable scan raises this for the call itself.
         return f"the cell cannot be traced on its own: {error}"
@@ -52,12 +35,12 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     # A kernel is written from a trace of two rows, and then runs any number of them.
     if [np.unique(a).tobytes() for a in two_rows] != [np.unique(a).tobytes() for a in three_rows]:
         return "the cell's result depends on the number of rows in the batch"
-    if any(weight.dtype != np.float32 for weight in jax.tree.leaves(weights)):
+    if any(weight.dtype != np.float32 for weight in jax.tree.leaves(operands)):
         return "the cell arranges its weights in another type than float32"
     masks = StepMasks(
         None, None, zoneout_keep={} if recurrence.zoneout_rate and recurrence.draws_masks else None
     )
-    signature = calls.signature(recurrence, jax.tree.map(lambda t: _array(1, *t.shape), operands(1)), masks)
+    signature = calls.signature(recurrence, jax.tree.map(lambda t: _array(1, *t.shape), operands), masks)
     try:
         layout.forward(signature, False, True)
         layout.backward(signature, False, (True,) * len(signature.raw), False)
