@@ -1,8 +1,10 @@
 """Where each kind of dropout acts in a layer, and the address of its masks."""
 
 import math
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -23,22 +25,20 @@ class Counters(NamedTuple):
 def drop_input(plan: Plan, layer: int, xs: Array, examples: masks.Examples, counters: Counters) -> Array:
     """Both directions of a layer share this mask, as direction 0."""
     counter = counters.segments if plan.per_sequence else counters.positions
-    site = masks.site_key(examples.key, _input_kind(plan), layer)
-    keep = masks.keep(examples.keys_below(site), counter, xs.shape[-1], plan.input_rates[layer])
-    return masks.drop(xs, keep, plan.input_rates[layer])
+    path, rate = (masks.site_address(_input_kind(plan), layer),), plan.input_rates[layer]
+    keep = _drawer(plan, layer, rate).draw(examples.key, path, examples.ids, counter, xs.shape[-1], rate)
+    return _drop(plan, layer, xs, keep, rate)
 
 
 def drop_weights(plan: Plan, slot: Slot, params: Weights, key: bits.Words) -> Weights:
     """DropConnect on the stored recurrent kernels of `slot = (layer, direction)`."""
+    rate = plan.weight_dropout_rate
 
     def drop(name: str) -> Array:
         rows, columns = math.prod(params[name].shape[:-1]), params[name].shape[-1]
-        site = _named(masks.site_key(key, Tag.WEIGHT_DROPOUT, *slot), name)
-        return masks.drop(
-            params[name],
-            masks.keep(site, jnp.arange(rows), columns, plan.weight_dropout_rate).reshape(params[name].shape),
-            plan.weight_dropout_rate,
-        )
+        path = masks.site_address(Tag.WEIGHT_DROPOUT, *slot), bits.address_of(name)
+        keep = _drawer(plan, slot[0], rate).draw(key, path, None, jnp.arange(rows), columns, rate)
+        return _drop(plan, slot[0], params[name], keep.reshape(params[name].shape), rate)
 
     return params | {name: drop(name) for name in recurrent_kernels(plan.recurrences[slot[0]].cell)}
 
@@ -49,24 +49,21 @@ def recurrent_kernels(cell: Cell) -> list[str]:
 
 
 def recurrent_mask(plan: Plan, slot: Slot, examples: masks.Examples, counters: Counters) -> Array:
-    """True at the units of `h` that enter the recurrent matmul, at every step."""
-    keys = examples.keys_below(masks.site_key(examples.key, Tag.RECURRENT_DROPOUT, *slot))
-    recurrence = plan.recurrences[slot[0]]
-    units = recurrence.forms["h"].units
-    keep = masks.keep(keys, counters.segments, units, recurrence.recurrent_dropout_rate)
-    return jnp.broadcast_to(keep, (*counters.positions.shape, units))
+    """True at the units of `h` that enter the recurrent matmul, at every step. It is time-major."""
+    ids, (positions, segments) = _time_major(plan, (examples.ids, counters))
+    recurrence, path = plan.recurrences[slot[0]], (masks.site_address(Tag.RECURRENT_DROPOUT, *slot),)
+    units, rate = recurrence.forms["h"].units, recurrence.recurrent_dropout_rate
+    keep = _drawer(plan, slot[0], rate).draw(examples.key, path, ids, segments, units, rate)
+    return jnp.broadcast_to(keep, (*positions.shape, units))
 
 
 def zoneout_masks(plan: Plan, slot: Slot, examples: masks.Examples, counters: Counters) -> State:
-    """True at the units of the state that take their new value, at every step."""
-    site = masks.site_key(examples.key, Tag.ZONEOUT, *slot)
+    """True at the units of the state that take their new value, at every step. They are time-major."""
+    ids, positions = _time_major(plan, (examples.ids, counters.positions))
+    site, rate = masks.site_address(Tag.ZONEOUT, *slot), plan.shared.zoneout_rate
+    draw = _drawer(plan, slot[0], rate).draw
     return {
-        name: masks.keep(
-            examples.keys_below(_named(site, name)),
-            counters.positions,
-            form.units,
-            plan.shared.zoneout_rate,
-        )
+        name: draw(examples.key, (site, bits.address_of(name)), ids, positions, form.units, rate)
         for name, form in plan.recurrences[slot[0]].forms.items()
     }
 
@@ -94,5 +91,20 @@ def _input_kind(plan: Plan) -> Tag:
     return Tag.SEQUENCE_DROPOUT if plan.per_sequence else Tag.STEP_DROPOUT
 
 
-def _named(key: bits.Words, name: str) -> bits.Words:
-    return bits.derive(key, *bits.address_of(name))
+def _time_major(plan: Plan, tree: Any) -> Any:
+    return jax.tree.map(lambda array: jnp.moveaxis(array, plan.shared.time_axis, 0), tree)
+
+
+def _drop(plan: Plan, layer: int, xs: Array, keep: Array, rate: float) -> Array:
+    """In a 16-bit layer, XLA applies the mask in the same pass as its conversions."""
+    is_wide = plan.shared.matmul.operand == jnp.float32
+    return (_drawer(plan, layer, rate) if is_wide else masks).drop(xs, keep, rate)
+
+
+def _drawer(plan: Plan, layer: int, rate: float) -> ModuleType:
+    """The module whose `draw` and `drop` suit the layer's path. Both modules give the same bits."""
+    if plan.implementations[layer] != "native" or rate == 1:
+        return masks
+    from rnnkit.backends.native import dropout  # It loads llvmlite.
+
+    return dropout

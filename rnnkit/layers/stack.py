@@ -95,11 +95,11 @@ def _narrow_if_last(plan: Plan, layer: int, ys: Array) -> Array:
 
 def _step_masks(plan: Plan, slot: Slot, timeline: Timeline, examples: Examples | None) -> StepMasks:
     """All of the slot's masks, time-major."""
-    masks = timeline.masks[slot[1]]
+    masks = jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.shared.time_axis, 0), timeline.masks[slot[1]])
     if examples is not None:
         address = plan, slot, examples, timeline.counters
         if plan.recurrences[slot[0]].recurrent_dropout_rate:
             masks = masks._replace(recurrent_keep=dropout.recurrent_mask(*address))
         if plan.shared.zoneout_rate:
             masks = masks._replace(zoneout_keep=dropout.zoneout_masks(*address))
-    return jax.tree.map(lambda flags: jnp.moveaxis(flags, plan.shared.time_axis, 0), masks)
+    return masks

@@ -18,6 +18,9 @@ from jax.extend.random import threefry2x32_p
 Words = tuple[Array, Array]
 """A key as two uint32 arrays of one shape."""
 
+Path = tuple[tuple[int, int], ...]
+"""Addresses, each below the one before."""
+
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
@@ -93,20 +96,20 @@ def at_path(key: Array, path: Iterable[object]) -> Array:
     return key_of(derive(words_of(key), *address_of("/".join(map(str, path)))))
 
 
-def word_at(key: Words, first: Array, second: Array) -> Array:
-    """The first word of `derive`, unrolled so that XLA fuses it with whatever uses it.
+def threefry(key: Any, first: Any, second: Any) -> Any:
+    """`derive` on unsigned words, unrolled so that XLA fuses it with whatever uses it.
 
     Use it only for the last of several derivations, because XLA takes minutes to compile a chain of these.
     """
     schedule = *key, key[0] ^ key[1] ^ _PARITY
-    low, high = _uint32(first) + key[0], _uint32(second) + key[1]
+    low, high = first + key[0], second + key[1]
     for group in range(1, 6):
         for rotation in _ROTATIONS[(group - 1) % 2]:
             low = low + high
             high = ((high << np.uint32(rotation)) | (high >> np.uint32(32 - rotation))) ^ low
         low = low + schedule[group % 3]
         high = high + schedule[(group + 1) % 3] + np.uint32(group)
-    return low
+    return low, high
 
 
 def _uint32(value: Array | int) -> Any:

@@ -89,7 +89,12 @@ def identify(
 
 def site_key(key: bits.Words, kind: bits.Tag, layer: int = 0, direction: int = 0) -> bits.Words:
     """The key of one kind of dropout in one layer and direction."""
-    return bits.derive(key, kind, 2 * layer + direction)
+    return bits.derive(key, *site_address(kind, layer, direction))
+
+
+def site_address(kind: bits.Tag, layer: int, direction: int = 0) -> tuple[int, int]:
+    """Where `site_key` lies below the call's key."""
+    return kind, 2 * layer + direction
 
 
 def keep(keys: bits.Words, counters: Array, units: int, rate: float) -> Array:
@@ -98,8 +103,22 @@ def keep(keys: bits.Words, counters: Array, units: int, rate: float) -> Array:
     if rate == 1:
         return jnp.zeros_like(counters[..., None], bool, shape)
     low, high, counters = (jnp.broadcast_to(word, counters.shape)[..., None] for word in (*keys, counters))
-    words = bits.word_at((low, high), counters, lax.broadcasted_iota(np.uint32, shape, len(shape) - 1))
-    return words >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+    numbers = lax.broadcasted_iota(np.uint32, shape, len(shape) - 1)
+    return bits.threefry((low, high), counters.astype(np.uint32), numbers)[0] >= threshold(rate)
+
+
+def threshold(rate: float) -> np.uint32:
+    """The least random word that keeps a unit."""
+    return np.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
+def draw(
+    key: bits.Words, path: bits.Path, ids: Array | None, counters: Array, units: int, rate: float
+) -> Array:
+    """`keep` for the key at `path` below `key`, or with `ids` for those examples' keys below that one."""
+    for address in path:
+        key = bits.derive(key, *address)
+    return keep(key if ids is None else bits.derive(key, bits.Tag.EXAMPLE, ids), counters, units, rate)
 
 
 def drop(xs: Array, keep: Array, rate: float) -> Array:

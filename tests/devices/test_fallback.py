@@ -75,3 +75,18 @@ def test_explain_tells_a_layer_inside_a_shard_map_from_one_beside_it():
 
     assert len(kernel_calls(jax.jit(both).lower(XS))) == 1
     assert [choice.implementation for choice in rnnkit.explain(both, XS)] == ["xla", "native"]
+
+
+def test_masks_are_drawn_by_kernels_in_each_shard_but_not_in_a_sharded_jit():
+    rnn = rnnkit.GRU(4, input_dropout_rate=0.3, weight_dropout_rate=0.3)
+
+    def dropped(xs, ids):
+        return rnn.apply(PARAMS, xs, key=jax.random.key(0), example_ids=ids)
+
+    ids = jax.numpy.arange(8)
+    expected = with_gradients(dropped)(XS, ids)
+    # Each mask is drawn and applied, and that of the input is applied to its gradient too.
+    for function, calls in (by_shard(dropped), 2 + 5), (jax.jit(dropped, in_shardings=rows()), 0):
+        lowered = with_gradients(function).lower(XS, ids)
+        assert len(kernel_calls(lowered)) == calls
+        assert_close(lowered.compile()(XS, ids), expected)

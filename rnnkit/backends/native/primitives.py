@@ -115,7 +115,7 @@ def _lower_backward(native: bool, *arrays: Array, this: Pass) -> list[Array]:
     )
 
 
-def _why_portable(module: Any, platform: str | None) -> str | None:
+def why_portable(module: Any, platform: str | None) -> str | None:
     """What only the lowering of a whole program shows."""
     if module.lowering_parameters.for_export:
         return "an exported function has to run without rnnkit"
@@ -146,7 +146,7 @@ def _define(name: str, types: Callable[..., PyTree], lower: Callable[..., list[A
         return [like(shape=t.shape, dtype=t.dtype) for t in jax.tree.leaves(types(this, arrays))]
 
     def lower_for(platform: str | None, context: Any, *values: Any, this: Pass) -> Any:
-        if reason := _why_portable(context.module_context, platform):
+        if reason := why_portable(context.module_context, platform):
             if this.recurrence.named_path:
                 raise Refusal("native", reason)
             explanation.note_portable(reason)

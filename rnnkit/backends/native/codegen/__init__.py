@@ -10,4 +10,5 @@
 | `expressions`, `complex`, `elementwise`, `stages` | From that program to vector loops over one row |
 | `layout` | The order of a step's loops and matmuls, and where their arrays lie |
 | `kernel`, `windows`, `forward`, `backward` | The tasks, and the loops over rows and time |
+| `dropout` | The two small kernels that draw a mask and apply it |
 """

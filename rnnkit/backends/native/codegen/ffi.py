@@ -8,7 +8,7 @@ ARGUMENTS, RESULTS = 40, 80
 
 _EXTENSION, _API, _CONTEXT = 8, 16, 24
 _ERROR_CREATE, _ERROR_DESTROY, _SCHEDULE, _NUM_THREADS = 0, 2, 11, 12  # Their places in `XLA_FFI_Api`.
-_FLOAT16, _BFLOAT16 = 10, 16
+_BOOLEAN, _FLOAT16, _BFLOAT16 = 1, 10, 16
 _METADATA_EXTENSION, _RESOURCE_EXHAUSTED = 1, 8
 
 
@@ -37,7 +37,8 @@ def size(code: Code, frame: Int, index: Integer) -> Int:
     """The bytes of a result."""
     result = code.word(code.word(frame + RESULTS + 32) + 8 * index)
     dtype = code.word(result + 16, INT32)
-    total = Variable(code, code.select((dtype == _FLOAT16) | (dtype == _BFLOAT16), 2, 4))
+    is_narrow = (dtype == _FLOAT16) | (dtype == _BFLOAT16)
+    total = Variable(code, code.select(dtype == _BOOLEAN, 1, code.select(is_narrow, 2, 4)))
     with code.loop(0, code.word(result + 32)) as axis:
         total.value *= code.word(code.word(result + 40) + 8 * axis)
     return total.value
