@@ -94,7 +94,7 @@ def note_masks(
 ) -> None:
     """Logs the masks of the real steps. `rows` is each example's key."""
     # Made from xs, this keeps the note inside any loop, and in each lane of any vmap, that xs varies in.
-    real = (xs[..., :0] == 0).all(-1)
+    real = xs[..., :0].astype(bool).all(-1)
     if mask is not None:
         real &= mask
     varying = sharding.varying_axes(real, rows, positions)

@@ -83,7 +83,7 @@ def identify(
         if axes := sharding.varying_axes(xs) - sharding.varying_axes(key, ids):
             raise _same_masks(f"the shard_map axes {sorted(axes)}", "shard")
         # An empty slice of booleans is mapped whenever xs is, costs nothing, and has no derivative.
-        ids = _refuse_unmapped(ids, key, xs[..., :0] == 0)
+        ids = _refuse_unmapped(ids, key, xs[..., :0].astype(bool))
     return Examples((first, second), jnp.expand_dims(ids, time_axis).astype(np.uint32))
 
 
