@@ -136,9 +136,10 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     per_row = sizes.recurrent + sizes.windowed + 32 * sizes.units
     work = sizes.members * sizes.steps * max(sizes.rows, 3) * per_row * (2 if backward else 1)
     workers = max(1, min(cores, math.isqrt(work // _WORTH_A_THREAD)))
-    # Workers without a group help with the columns of each matmul, and so read only their part of a matrix.
-    is_wide = sizes.recurrent > _IN_CACHE
-    groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // (_BLOCK_ROWS if is_wide else 1)))
+    # Each group reads all matrices at every step, and a larger one needs more rows to repay that. Workers
+    # without a group help with the columns of each matmul. They read only their part, but meet at every step.
+    fewest_rows = min(_BLOCK_ROWS, max(1, round(sizes.recurrent / _IN_CACHE)))
+    groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // fewest_rows))
     if backward:
         groups = max(1, min(groups, sizes.steps * sizes.rows // _GROUP_ENTRIES))
     rows = math.ceil(sizes.rows / groups)
@@ -146,4 +147,5 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     in_window = sizes.windowed // 4 if sizes.recurrent else per_row
     largest = max(max(rows, 3) * sizes.recurrent, _FORWARD_ENTRIES * in_window)
     workers = min(workers, sizes.members * groups * max(1, largest // WORTH_A_HELPER))
-    return workers, groups, math.ceil(rows / math.ceil(rows / (_WIDE_BLOCK_ROWS if is_wide else _BLOCK_ROWS)))
+    most_rows = _WIDE_BLOCK_ROWS if sizes.recurrent > _IN_CACHE else _BLOCK_ROWS
+    return workers, groups, math.ceil(rows / math.ceil(rows / most_rows))
