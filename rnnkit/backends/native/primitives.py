@@ -150,7 +150,8 @@ def _define(name: str, types: Callable[..., PyTree], lower: Callable[..., list[A
             if this.recurrence.named_path:
                 raise Refusal("native", reason)
             explanation.note_portable(reason)
-        is_empty = any(array.size == 0 for array in context.avals_in)  # Under a vmap over no lanes.
+        call = this.call(context.avals_in)
+        is_empty = call.members * call.operands.xs.size == 0  # Under a vmap over no lanes.
         function = functools.partial(lower, not (reason or is_empty))
         return mlir.lower_fun(function, multiple_results=True)(context, *values, this=this)
 
