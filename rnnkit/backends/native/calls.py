@@ -194,7 +194,8 @@ class Call(NamedTuple):
         def packed(name: str) -> jax.ShapeDtypeStruct:
             size = matrices.packed_size(target, *step.terms_and_columns(name, schedule.in_features))
             is_packed = schedule.packs_matrices if name in step.recurrent else schedule.packs_kernel
-            return _array(len(weights[name]), is_packed * step.blocks(name)[0] * size)
+            copies = min(len(weights[name]), schedule.workers)
+            return _array(copies, is_packed * step.blocks(name)[0] * size)
 
         work = step.before + step.during + step.after
         multiplied = ["kernel"] * projects + [item.name for item in work if isinstance(item, layout.Product)]

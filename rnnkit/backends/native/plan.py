@@ -55,6 +55,8 @@ class Plan(NamedTuple, Generic[N]):
     packs_kernel: N
     packs_matrices: N
     """Whether the windows' matrices, and whether the step's, are packed or read where they are."""
+    packs_in_turn: N
+    """Whether each member packs its own matrices when it starts, into its worker's copy."""
     groups: N
     """Row r belongs to group r % groups, which balances a batch that is sorted by length."""
     block_rows: N
@@ -102,6 +104,7 @@ def make(
         parts=parts,
         packs_kernel=int(packs_kernel),
         packs_matrices=int(packs_matrices),
+        packs_in_turn=int(members > workers),
         groups=groups,
         block_rows=block_rows,
         window=interval or min(steps, math.ceil(_FORWARD_ENTRIES / block_rows)),

@@ -78,14 +78,18 @@ class Kernel(abc.ABC):
         plan = self.plan = Plan(*(code.word(address + 8 * index) for index in range(len(Plan._fields))))
         operands, masks = arguments[:2]
         sources = {"kernel": operands.kernel} | operands.matrices
+
+        def pack(name: str, to: Int, member: Int, part: Integer, parts: Integer) -> None:
+            with code.when(self._is_packed(name)), self.each_block(name) as block:
+                copy, stored = self._forms(name, block, to, sources[name][member])
+                matmul.pack(code, copy.address, stored, self.terms_and_columns(name), part, parts)
+
         with code.when(number < plan.packs):
             member, part = number // plan.parts, number % plan.parts
             for name, copy in packed.items():
                 # The first member packs a matrix that all share.
-                needed = self._is_packed(name) & ((member == 0) | (copy.stride != 0))
-                with code.when(needed), self.each_block(name) as block:
-                    to, stored = self._forms(name, block, copy[member], sources[name][member])
-                    matmul.pack(code, to.address, stored, self.terms_and_columns(name), part, plan.parts)
+                with code.when(code.select(sources[name].stride, plan.packs_in_turn == 0, member == 0)):
+                    pack(name, copy[member], member, part, plan.parts)
             code.leave()
         with code.when(number >= plan.runs):
             self.finish(results, (number - plan.runs) // plan.parts, (number - plan.runs) % plan.parts)
@@ -94,7 +98,12 @@ class Kernel(abc.ABC):
         self.operands, self.masks = self.of_member((operands, masks))
         owner = code.select(plan.runs - plan.packs < plan.workers, number - plan.packs, worker)
         self.scratch = jax.tree.map(lambda buffer: buffer[owner], scratch)
-        self._matrices = {name: self.of_member((copy, sources[name])) for name, copy in packed.items()}
+        self._matrices = {}
+        for name, copy in packed.items():
+            in_turn = plan.packs_in_turn & (sources[name].stride != 0)
+            self._matrices[name] = copy[code.select(in_turn, owner, self.member)], sources[name][self.member]
+            with code.when(in_turn):
+                pack(name, copy[owner], self.member, 0, 1)
         self.run_group(arguments, results)
 
     def of_member(self, buffers: Any) -> Any:

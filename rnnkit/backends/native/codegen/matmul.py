@@ -42,10 +42,12 @@ def multiply(
     code.call(f"multiply_{format}", job, flip, *sizes, *left, *right, *out)
 
 
-def pack(code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: Int, parts: Int) -> None:
+def pack(
+    code: Code, to: Int, matrix: Right, shape: tuple[Integer, ...], part: Integer, parts: Integer
+) -> None:
     """Copies one of several parts of a matrix that is in place. `shape` is its terms and columns."""
     (terms, columns), width = shape, panel_width(code.target)
-    panels = (columns + width - 1) // width
+    panels = Int(code, code.raw((columns + width - 1) // width))
     first, stop = part * panels // parts, (part + 1) * panels // parts
     columns = code.minimum(stop * width, columns) - first * width
     code.call(
