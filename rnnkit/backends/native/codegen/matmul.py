@@ -75,7 +75,7 @@ def _tile_table(code: Code, most_rows: int, paired: bool, format: Format = PLAIN
         (rows, count or vectors, count > 0) for count in range(vectors + 1) for rows in range(1, _ROWS + 1)
     ]
     shapes += [(rows, panels * vectors, False) for rows, panels in _WIDE_TILES]
-    names = [tiles.define_tile(code, min(rows, most_rows), *rest, paired, format) for rows, *rest in shapes]
+    names = [tiles.define_tile(code, min(r, most_rows), v, ragged, paired, format) for r, v, ragged in shapes]
     return code.table(POINTER, [code.module.globals[name].bitcast(POINTER) for name in names])
 
 
