@@ -67,7 +67,7 @@ def random_parts(rnn, batch_shape, seed=1, like=None):
 def score(result):
     """A scalar to which every output and final state matters differently."""
     carry, ys = result
-    return jnp.sin(ys.astype(carry.h.real.dtype) + 0.3).sum() + sum(
+    return jnp.sin(ys.astype(jax.tree.leaves(carry)[0].real.dtype) + 0.3).sum() + sum(
         jnp.cos(a).real.sum() for a in parts(carry).values()
     )
 

@@ -12,7 +12,7 @@ import rnnkit
 from rnnkit.backends import native
 from tests.support import mock_xla
 from tests.support.cells import SLSTMCell
-from tests.support.helpers import KEY, REGULARIZED, parts, with_gradients
+from tests.support.helpers import KEY, REGULARIZED, with_gradients
 
 LAYERS = {
     "lstm": rnnkit.LSTM(67, implementation="native"),
@@ -21,12 +21,21 @@ LAYERS = {
         19, peepholes=True, projection_features=11, implementation="native", **REGULARIZED
     ),
     "a user's cell": rnnkit.RNN(SLSTMCell(21), implementation="native"),
+    "newer cells": rnnkit.RNN(
+        [
+            rnnkit.MinGRUCell(35, positive=True),
+            rnnkit.LRUCell(18, state_size=37),
+            rnnkit.SLSTMCell(21, num_heads=3),
+        ],
+        implementation="native",
+    ),
 }
 DIGESTS = {
     "lstm": "68618b65ae77e94d",
     "gru with LayerNorm": "f3bec54e71ca3c23",
     "every dropout": "b4b861d6cb92eb9c",
     "a user's cell": "d61c15e284a63f44",
+    "newer cells": "78cf5bce7863e973",
 }
 ROWS, STEPS, FEATURES = 7, 9, 261
 
@@ -48,7 +57,9 @@ def layer_and_params(name):
 
 
 def digest(carry, ys, rows=slice(None)):
-    arrays = [np.asarray(part)[:, rows] for _, part in sorted(parts(carry).items())] + [np.asarray(ys)[rows]]
+    names = sorted({name for state in carry.states for name in state})
+    found = [state[name] for name in names for state in carry.states if name in state]
+    arrays = [np.asarray(array)[rows] for array in (*found, ys)]
     assert all(np.isfinite(array).all() and array.any() for array in arrays)
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
 

@@ -1,6 +1,7 @@
 """Odd sizes against the oracle, on guarded buffers, with NaN in all scratch, results and padding."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,9 @@ from rnnkit.backends.interface import Operands, Recurrence, StepMasks
 from rnnkit.backends.native import plan
 from rnnkit.core.precision import Matmul
 from tests.support import mock_xla
-from tests.support.cells import SLSTMCell
+from tests.support.cells import MemoryCell, SLSTMCell
 from tests.support.conformance import compare
-from tests.support.helpers import LAYERS, assert_close, normal, random_params, with_gradients
+from tests.support.helpers import LAYERS, assert_close, assert_equal, normal, random_params, with_gradients
 
 ALL_LAYERS = LAYERS | {"slstm": lambda features, **options: rnnkit.RNN(SLSTMCell(features), **options)}
 
@@ -83,6 +84,53 @@ def test_random_sizes(seed, monkeypatch):
         compare(cell, rnn, xs, mask, resets, lengths, tolerance=1e-4)
 
 
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(12)]
+)
+def test_general_cells_of_random_sizes(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    features, other, in_features = (int(rng.choice([1, 3, 17, 37, 67])) for _ in range(3))
+    cell = [
+        rnnkit.LRUCell(features, state_size=other),
+        rnnkit.SLSTMCell(3 * features, num_heads=3),
+        MemoryCell(features),
+        rnnkit.MinGRUCell(features),
+    ][seed % 4]
+    rows, steps = rng.choice([1, 2, 7, 13]), rng.choice([1, 5, 40])
+    mask, resets = (rng.random((rows, steps)) < share for share in (0.7, 0.2))
+    sides = {name: normal(1, rows, steps, width) for name, width in cell.side_features().items()}
+    inputs = jax.tree.map(
+        lambda x: np.where(mask[..., None], x, np.nan), (normal(2, rows, steps, in_features), sides)
+    )
+    options = {"reverse": bool(rng.integers(2)), "truncate_every": 3}
+    params = random_params(rnnkit.RNN(cell), in_features)
+    reset_to = rnnkit.RNN(cell).initialize_carry(int(rows))
+
+    def run(implementation):
+        def apply(params, inputs, states):
+            rnn, carry = (
+                rnnkit.RNN(cell, implementation=implementation, **options),
+                reset_to.replace(states=states),
+            )
+            return rnn.apply(
+                params, inputs[0], side_inputs=inputs[1], mask=mask, resets=resets, reset_to=carry
+            )
+
+        return jax.block_until_ready(with_gradients(apply, (0, 1, 2))(params, inputs, reset_to.states))
+
+    monkeypatch.setattr(plan, "_WORTH_A_THREAD", 1)
+    with mock_xla.vectors_of((4, 8, 16)[seed % 3]), mock_xla.guarded(int(rng.choice([1, 2, 5]))):
+        found = run("native")
+    assert_close(found, run("reference"), 1e-4)
+
+
+def test_a_cell_that_keeps_no_residuals_has_a_backward_kernel():
+    a = normal(0, 3, 5, 7)
+    with mock_xla.guarded(1) as pool:
+        jax.block_until_ready(jax.grad(lambda b: rnnkit.linear_scan(a, b)[1].sum())(a))
+    assert len(pool.plans) == 2
+
+
 def test_the_states_of_padding_and_a_batch_with_no_real_step():
     rnn, xs = rnnkit.LSTM(13, implementation="native"), normal(0, 3, 5, 2)
     with mock_xla.guarded(2):
@@ -90,15 +138,32 @@ def test_the_states_of_padding_and_a_batch_with_no_real_step():
             compare("lstm", rnn, xs, None, None, np.array(lengths), return_states=True)
 
 
-@pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
-def test_16_bit_arrays_are_not_read_as_float32(half):
+@pytest.mark.parametrize(
+    ("half", "stored", "shape"),
+    [
+        (jnp.bfloat16, jnp.bfloat16, (3, 5, 7)),
+        (jnp.float16, jnp.float16, (9, 2, 7)),
+        (jnp.bfloat16, "f", (1, 3, 517)),
+    ],
+)
+def test_16_bit_arrays_are_not_read_as_float32(half, stored, shape):
     def run(implementation):
-        rnn = rnnkit.LSTM(13, peepholes=True, dtype=half, param_dtype=half, implementation=implementation)
-        return with_gradients(rnn.apply, (0, 1))(random_params(rnn, 7), normal(0, 3, 5, 7, dtype=half))
+        rnn = rnnkit.LSTM(71, peepholes=True, dtype=half, param_dtype=stored, implementation=implementation)
+        apply = functools.partial(rnn.apply, seq_lengths=np.arange(shape[0]) % 2 + shape[1] - 1)
+        return with_gradients(apply, (0, 1))(random_params(rnn, shape[-1]), normal(0, *shape, dtype=stored))
 
     with mock_xla.guarded(2):
         found = jax.block_until_ready(run("native"))
     assert_close(found, run("reference"), 4 * float(jnp.finfo(half).eps))
+
+
+def test_a_bfloat16_row_has_the_same_bits_in_place_and_packed():
+    rnn = rnnkit.LSTM(
+        71, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, peepholes=True, implementation="native"
+    )
+    params, xs = random_params(rnn, 517), normal(0, 9, 40, 517, dtype=jnp.bfloat16)
+    first = rnn.apply(params, xs, seq_lengths=np.minimum(2 + 40 * np.arange(9), 40))[0]
+    assert_equal(rnn.apply(params, xs[:1, :2])[0].c, first.c[:, :1])
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 3), (0, 2, 5, 3)])

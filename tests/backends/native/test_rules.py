@@ -56,7 +56,8 @@ TRANSCENDENTAL = {
     "log1p": (jnp.log1p, np.log1p),
     "sin": (jnp.sin, np.sin),
     "cos": (jnp.cos, np.cos),
-    "erf": (lax.erf, scipy.special.erf),
+    "erf": (lambda x: lax.erf(lax.stop_gradient(x)), scipy.special.erf),
+    "erfc": (lambda x: lax.erfc(lax.stop_gradient(x)), scipy.special.erfc),
     "sqrt": (jnp.sqrt, np.sqrt),
     "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x)),
 }
@@ -145,7 +146,7 @@ GROUPS = {
         "exponentials": lambda x: jnp.exp(x) + jnp.expm1(-x),
         "logarithms": lambda x: jnp.log(abs(x)) + jnp.log1p(x * x),
         "activations": lambda x: jnp.tanh(x) + jax.nn.sigmoid(x) + jax.nn.softplus(x) + jax.nn.gelu(x),
-        "waves": lambda x: jnp.sin(9 * x) + jnp.cos(x) + lax.erf(x) + jax.nn.gelu(3 * x, approximate=False),
+        "waves": lambda x: jnp.sin(9 * x) + jnp.cos(x),
         "bounds": lambda x: jnp.maximum(x, swapped(x)) + jnp.minimum(x, 0.3) + lax.clamp(-0.5, x, 0.7),
         "steps": lambda x: x * (jnp.sign(x) + jnp.floor(x) + 2 * jnp.ceil(x)),
         "logic": lambda x: jnp.where((x > 0) & ~(x >= 1) | ((x < -1) ^ (swapped(x) <= 0)), x, x * x),

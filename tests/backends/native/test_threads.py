@@ -1,5 +1,6 @@
 """Any number of workers, and any way of running them, gives the same outputs and never hangs."""
 
+import dataclasses
 import pathlib
 import subprocess
 import sys
@@ -13,30 +14,36 @@ import rnnkit
 from tests.support import mock_xla
 from tests.support.helpers import assert_close, assert_equal, normal, random_params, with_gradients
 
-# The options, rows, steps and input features, and what the forward and backward plans for 16 workers must do.
+# The layer; its rows, steps and input features; and what the plans of both passes for 16 workers must do.
 CASES = {
     "groups of rows": (
-        {"features": 37},
+        rnnkit.LSTM(37),
         (53, 61, 19),
         lambda plan: plan.groups > 8 and plan.packs_matrices and plan.steps > plan.window,
     ),
     "helpers with matmuls": (
-        {"features": 191},
+        rnnkit.LSTM(191),
         (7, 12, 300),
         lambda plan: plan.groups == 1 and plan.workers > 2 and plan.packs_matrices,
     ),
     "helpers with a few rows": (
-        {"features": 191},
+        rnnkit.LSTM(191),
         (2, 6, 300),
         lambda plan: plan.groups == 1 and plan.workers > 2 and not plan.packs,
     ),
     "helpers with stages": (
-        {"features": 191, "layer_norm": True},
+        rnnkit.LSTM(191, layer_norm=True),
         (31, 9, 5),
         lambda plan: plan.groups == 1 and plan.workers > 2,
     ),
+    "helpers with units": (rnnkit.MinGRU(403), (1, 210, 1), lambda plan: plan.workers > 2),
+    "helpers before and after the loop": (
+        rnnkit.LRU(40, state_size=403),
+        (1, 210, 9),
+        lambda plan: plan.workers > 2,
+    ),
     "matrices in place": (
-        {"features": 191},
+        rnnkit.LSTM(191),
         (41, 1, 300),
         lambda plan: plan.workers > 2 and not plan.packs,
     ),
@@ -44,9 +51,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_workers_and_their_schedule_change_no_output(case):
-    options, shape, is_reached = CASES[case]
-    rnn, reference = (rnnkit.LSTM(**options, implementation=name) for name in ("native", "reference"))
+def test_workers_and_their_schedule_change_no_output(case, monkeypatch):
+    layer, shape, is_reached = CASES[case]
+    rnn, reference = (dataclasses.replace(layer, implementation=name) for name in ("native", "reference"))
+    if case.startswith("helpers"):  # Narrow matrices then count as too large for groups of rows.
+        monkeypatch.setattr("rnnkit.backends.native.plan._IN_CACHE", 2**12)
     arrays = random_params(rnn, shape[-1]), normal(0, *shape)
     mask = np.random.default_rng(0).random(shape[:2]) < 0.9
 

@@ -156,9 +156,11 @@ def _sine(x: Vector, phase: float) -> Vector:
 
 
 def _erfc(x: Vector) -> Vector:
-    size = x.call("fabs").clip(None, 10.5)
-    t, square = 1 / size.fma(0.5, 1), _negate(size * size)
-    tail = t * _exp(_polynomial(t - 0.5, _ERFC) - size.fma(size, square)) * _exp(square)
+    size = x.call("fabs").clip(None, 10.5).convert("fpext", _DOUBLE)
+    t = 1 / size.fma(0.5, 1)
+    exponent = _polynomial(t - 0.5, _ERFC) - size * size
+    rounded = exponent.convert("fptrunc", FLOAT)
+    tail = _exp(rounded) * t.fma(exponent - rounded.convert("fpext", _DOUBLE), t).convert("fptrunc", FLOAT)
     return tail.replace(x < 0, 2 - tail)
 
 
