@@ -68,7 +68,7 @@ def score(result):
     """A scalar to which every output and final state matters differently."""
     carry, ys = result
     return jnp.sin(ys.astype(jax.tree.leaves(carry)[0].real.dtype) + 0.3).sum() + sum(
-        jnp.cos(a).real.sum() for a in parts(carry).values()
+        jnp.cos(a).real.sum() for a in jax.tree.leaves(carry.states)
     )
 
 

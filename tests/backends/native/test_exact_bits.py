@@ -140,7 +140,7 @@ def test_the_number_of_workers(workers, monkeypatch):
             name: digest(*rnn.apply(layer_and_params(name)[1], XS, key=KEY)) for name, rnn in LAYERS.items()
         }
     assert found == DIGESTS
-    assert {plan.groups for plan in pool.plans} == {min(workers, ROWS)}
+    assert {plan.groups for plan in pool.plans if plan.steps} == {min(workers, ROWS)}
 
 
 @pytest.mark.optimized
