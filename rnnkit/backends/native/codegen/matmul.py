@@ -109,10 +109,14 @@ def _define_walk(code: Code, format: Format) -> None:
             # With no terms, the one block writes zeros.
             with code.loop(0, code.select(terms, terms, 1), DEPTH) as term:
                 block, row = panel.block(code, term), Variable(code, 0)
-                # The tiles of a packed block share the work of prefetching the next block.
+                # The tiles of a block share the work of prefetching the next block.
                 next_block = block.right.address + DEPTH * right.term
                 ahead = code.select(term + DEPTH < terms, next_block, following)
-                stride = code.select((rows > _ROWS) & is_packed, code.select(rows > 3 * _ROWS, 64, 128), 0)
+                # Each takes a stretch of a packed block, or one cache line in each row of any other.
+                stride = code.select(is_packed, code.select(rows > 3 * _ROWS, 64, 128), right.term)
+                part = code.select(is_packed, stride * block.terms, 64)
+                size = code.select(is_packed, 4 * width * block.terms, format.size * width + 1)
+                size = code.select((rows > _ROWS) & (copies == 0), size, 0)
                 with code.when(copies):
                     code.call(f"pack_{format}", copy.address, block.terms, block.columns, *block.right)
                 pairs = zip(copy, block.right, strict=True)
@@ -122,9 +126,8 @@ def _define_walk(code: Code, format: Format) -> None:
                     rest = rows - row.value  # The last two tiles share their rows evenly.
                     count = code.select(rest <= _ROWS, rest, code.minimum((rest + 1) // 2, _ROWS))
                     tile = code.select(wide_tile.value, wide_tile.value, code.word(kinds + 8 * (count - 1)))
-                    own = code.select(done_tiles.value * stride < 4 * width, stride, 0)
-                    share = ahead + done_tiles.value * stride * block.terms
-                    at = code.select(own, share, block.right.address)
+                    own = code.select(done_tiles.value * part < size, stride, 0)
+                    at = code.select(own, ahead + done_tiles.value * part, block.right.address)
                     code.call(tile, at, own, *block.some_rows(row.value, row.value + count).flat())
                     row.value, done_tiles.value = row.value + count, done_tiles.value + 1
             done.value += span.value
