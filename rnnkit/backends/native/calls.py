@@ -164,9 +164,12 @@ class Call(NamedTuple):
 
     def _plan(self, interval: int, backward: bool) -> plan.Plan:
         order = {"time_major": self.recurrence.time_axis == 0, "reverse": self.recurrence.reverse}
-        widens = "weights" in self.recurrence.narrow and not self._can_pair()
+        stored, packed = (
+            2 if halved else 4 for halved in ("weights" in self.recurrence.narrow, self._can_pair())
+        )
+        growth = None if self.recurrence.matmul.operand == np.float32 else packed / stored
         return plan.make(
-            self._sizes(), pool_size(), interval=interval, backward=backward, widens=widens, **order
+            self._sizes(), pool_size(), interval=interval, backward=backward, growth=growth, **order
         )
 
     def _run(

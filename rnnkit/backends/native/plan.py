@@ -86,14 +86,22 @@ def interval(sizes: Sizes, cores: int) -> int:
 
 
 def make(
-    sizes: Sizes, cores: int, *, interval: int, backward: bool, widens: bool, time_major: bool, reverse: bool
+    sizes: Sizes,
+    cores: int,
+    *,
+    interval: int,
+    backward: bool,
+    growth: float | None,
+    time_major: bool,
+    reverse: bool,
 ) -> Plan[int]:
-    """`widens` tells whether a packed matrix is twice as large as the stored one."""
+    """In a 16-bit layer, `growth` is the size of a packed matrix over that of the stored one."""
     members, steps, rows, in_features, *_ = sizes
     workers, groups, block_rows = _split(sizes, cores, backward)
     parts = math.ceil(workers / members)
     packs_kernel, packs_matrices = _packing(sizes, interval * block_rows if backward else None)
-    packs_matrices &= not (widens and block_rows <= NARROW_ROWS)
+    if growth is not None and steps > 2:  # Read in place, each number would be converted at every step.
+        packs_matrices = block_rows > NARROW_ROWS or growth < 1 or (growth == 1 and packs_matrices)
     packs = members * parts * (packs_kernel or packs_matrices)
     runs = packs + members * groups
     return Plan(
@@ -127,8 +135,8 @@ def _packing(sizes: Sizes, backward_entries: int | None) -> tuple[bool, bool]:
     steps, rows, millions = sizes.steps, sizes.rows, sizes.recurrent / 2**20
     if backward_entries is None:
         uses = steps * math.ceil(rows / TILE_ROWS)
-        needed = 5 * millions if rows > TILE_ROWS else 8 * millions**2
-        return steps * rows > 3 * _FORWARD_ENTRIES, uses >= max(8, needed)
+        needed = 16 * millions if rows > TILE_ROWS else 8 * millions**2
+        return steps * rows > 3 * _FORWARD_ENTRIES, uses >= max(32, needed)
     gains = rows > TILE_ROWS or sizes.recurrent <= _IN_CACHE
     return steps * rows > 8 * backward_entries, gains and steps > max(1, 4 * millions)
 
