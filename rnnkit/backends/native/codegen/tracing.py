@@ -63,9 +63,7 @@ def trace(signature: Signature) -> Step:
         found = (heads * len(dot.products), heads) if heads > 1 else (1, 1)
         if blocks.setdefault(dot.name, found) != found:
             raise Unsupported(f"the cell cuts {dot.name!r} into blocks in two ways")
-    wanted = program.d_arguments, program.updated, [(dot.rows, dot.d_products) for dot in program.dots]
-    state = [*program.arguments.state.values()]
-    residuals = [value for value in program.residuals(wanted) if value not in state]
+    state = program.arguments.state.values()
     early, from_state, for_state = [], set(state), reads(program.updated)
     for dot in program.dots:
         if reads(dot.rows) & from_state:
@@ -77,7 +75,22 @@ def trace(signature: Signature) -> Step:
             for_state |= reads(dot.rows)
     recurrent = [dot for dot in program.dots if dot not in early and for_state & set(dot.products)]
     late = [dot for dot in program.dots if dot not in early + recurrent]
-    return Step(program, residuals, early, recurrent, late, {n: b for n, b in blocks.items() if b != (1, 1)})
+    return Step(
+        program, _residuals(program), early, recurrent, late, {n: b for n, b in blocks.items() if b != (1, 1)}
+    )
+
+
+def _residuals(program: StepProgram) -> list[Value]:
+    """The states are replayed. Nor is an activation kept that follows elementwise from other residuals."""
+    wanted = program.d_arguments, program.updated, [(dot.rows, dot.d_products) for dot in program.dots]
+    kept = [value for value in program.residuals(wanted) if value not in program.arguments.state.values()]
+    products = {*program.arguments.inputs, *(value for dot in program.dots for value in dot.products)}
+    for value in kept[::-1]:
+        others = set(kept) - {value}
+        nodes, read = graph.dependencies([value], others)
+        if not (read - others) & products and not any("reduce" in n.equation.primitive.name for n in nodes):
+            kept.remove(value)
+    return kept
 
 
 def reads(values: Any) -> set[Value]:
