@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -56,8 +56,8 @@ TRANSCENDENTAL = {
     "log1p": (jnp.log1p, np.log1p),
     "sin": (jnp.sin, np.sin),
     "cos": (jnp.cos, np.cos),
-    "erf": (lambda x: lax.erf(lax.stop_gradient(x)), scipy.special.erf),
-    "erfc": (lambda x: lax.erfc(lax.stop_gradient(x)), scipy.special.erfc),
+    "erf": (lambda x: lax.erf(lax.stop_gradient(x)), np.vectorize(math.erf)),
+    "erfc": (lambda x: lax.erfc(lax.stop_gradient(x)), np.vectorize(math.erfc)),
     "sqrt": (jnp.sqrt, np.sqrt),
     "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x)),
 }
