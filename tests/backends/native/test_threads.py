@@ -23,7 +23,7 @@ CASES = {
     ),
     "helpers with matmuls": (
         rnnkit.LSTM(191),
-        (7, 12, 300),
+        (7, 17, 300),
         lambda plan: plan.groups == 1 and plan.workers > 2 and plan.packs_matrices,
     ),
     "helpers with a few rows": (
