@@ -1,5 +1,6 @@
 """Tests run on one CPU device, as most programs do. Those that need several are in tests/devices."""
 
+import gc
 import os
 
 import jax
@@ -10,6 +11,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+gc.set_threshold(100_000, 50, 50)  # Tracing makes many objects, and collecting them often is slow.
 
 XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
 

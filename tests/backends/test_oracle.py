@@ -99,6 +99,7 @@ def compare_case(case, implementation, dtype, size, tolerance):
 
 
 @every_pair
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_every_pair_of_options_on_xla(case):
     # The oracle takes too long over a stack, and checkpointing hands the back end one short window at a time.

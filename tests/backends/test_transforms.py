@@ -171,7 +171,13 @@ def check_a_draw(name, seed, options):
     assert_close(result("xla", np.float64), expected, 1e-11)
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("third", "grad of grad of")))
+        for name in TRANSFORMS
+    ],
+)
 def test_each_path_equals_the_reference_under(name):
     check_a_draw(name, 0, {"checkpoint_every": 20} if name in ("hessian", "vmap of grad") else {})
 
