@@ -21,17 +21,18 @@ def normalize(rnn: "RNN") -> None:
     def store(name: str, value: Any) -> None:
         object.__setattr__(rnn, name, value)
 
-    validation.check_count("num_layers", rnn.num_layers)
     if isinstance(rnn.cell, list | tuple):
         if not rnn.cell:
             raise ValueError("a list of widths or cells needs one for each layer, but is empty")
-        if rnn.num_layers not in (1, len(rnn.cell)):
-            raise ValueError(
-                f"num_layers={rnn.num_layers}, but there are widths or cells for {len(rnn.cell)}. With a "
-                "list, leave num_layers out."
-            )
         store("cell", tuple(rnn.cell))
-        store("num_layers", len(rnn.cell))
+    if rnn.num_layers is None:
+        store("num_layers", len(rnn.cell) if isinstance(rnn.cell, tuple) else 1)
+    validation.check_count("num_layers", rnn.num_layers)
+    if rnn.num_layers != len(rnn.cells):
+        raise ValueError(
+            f"num_layers={rnn.num_layers}, but there are widths or cells for {len(rnn.cells)}. With a list, "
+            "leave num_layers out, or pass None."
+        )
     if isinstance(rnn.dropout_rate, list):
         store("dropout_rate", tuple(rnn.dropout_rate))
     if rnn.bias_init is None and len(defaults := set(map(default_bias_init, rnn.cells))) == 1:
@@ -42,7 +43,7 @@ def normalize(rnn: "RNN") -> None:
 
 
 def check(rnn: "RNN") -> None:
-    for cell in rnn.cell if isinstance(rnn.cell, tuple) else [rnn.cell]:
+    for cell in rnn.cells:
         checks.check_declarations(cell)
     for name in ("bidirectional", "reverse", "residual", "use_bias"):
         validation.check_flag(name, getattr(rnn, name))

@@ -31,7 +31,7 @@ class RNN:
 
     Attributes:
         cell: The gate maths, such as `LSTMCell(256)`, or a list with a cell for each layer.
-        num_layers: How many layers are stacked. With a list of cells, leave it out.
+        num_layers: How many layers are stacked. By default 1, or the length of a list of cells.
         residual: Each layer after the first adds its input, as it was before dropout, to its output.
         bidirectional: Runs both directions.
         merge: How every layer joins its two directions: `"concat"`, forward first, `"sum"` or `"mean"`.
@@ -59,7 +59,7 @@ class RNN:
 
     cell: Cell | Sequence[Cell]
     _: dataclasses.KW_ONLY
-    num_layers: int = 1
+    num_layers: int = None  # type: ignore[assignment]
     residual: bool = False
     bidirectional: bool = False
     merge: Merge = "concat"

@@ -30,7 +30,8 @@ _Options: Any = _fields(layers.RNN, *((name, bool, False) for name in layers.FLA
 
 class _Layer(nn.Module, _Options):
     def __post_init__(self) -> None:
-        self.functional()  # Bad options fail where the module is made.
+        rnn = self.functional()  # Bad options fail where the module is made.
+        object.__setattr__(self, "num_layers", rnn.num_layers)
         layers.flags_of(self, **dict.fromkeys(layers.FLAGS))
         for field in dataclasses.fields(self):
             if isinstance(value := getattr(self, field.name), list):  # A module has to be hashable.
