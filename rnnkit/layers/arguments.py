@@ -83,8 +83,9 @@ def _recall_or_plan(rnn: "RNN", call: Call, time_axis: int | None, return_states
     try:
         signature = (
             (tree, *map(_type_of, leaves)),
-            (time_axis, return_states, call.key is None, call.resets is None, sharding.is_split(call)),
-            (machine.current(), jax.enable_x64.value, jax.default_matmul_precision.value),
+            (time_axis, return_states, call.key is None, call.resets is None),
+            (machine.current(), sharding.is_split(call), sharding.manual_axes()),
+            (jax.enable_x64.value, jax.default_matmul_precision.value),
         )
     except AttributeError:  # A leaf is no array.
         signature = None
@@ -96,7 +97,7 @@ def _recall_or_plan(rnn: "RNN", call: Call, time_axis: int | None, return_states
     shape = (1, *call.xs.shape) if time_axis is None else call.xs.shape
     plan = _plan(rnn, checked, shape, time_axis or 0, return_states)
     # Mappings other than dicts have to be converted each time.
-    if signature and jax.tree.structure(checked.params) == jax.tree.structure(call.params):
+    if signature and operator.eq(jax.tree.structure(checked.params), jax.tree.structure(call.params)):
         if len(rnn._plans) >= _MOST_PLANS:
             rnn._plans.clear()
         rnn._plans[signature] = plan

@@ -154,6 +154,13 @@ def test_what_it_cannot_run_is_refused_with_the_reason(call, reason):
         jax.eval_shape(call)
 
 
+def test_a_layer_that_has_run_outside_a_shard_map_is_still_refused_inside():
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    jax.eval_shape(lambda xs: total(xs), XS)
+    with pytest.raises(Refusal, match="shard_map"):
+        jax.eval_shape(jax.shard_map(total, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()), XS)
+
+
 def trace(rnn, *shape, **options):
     xs = jax.ShapeDtypeStruct(shape, np.float32)
     jax.eval_shape(lambda xs: rnn.apply(rnn.init(KEY, shape[-1]), xs, **options), xs)
