@@ -306,7 +306,11 @@ def _with_cell_option(rnn: layers.RNN, name: str, value: Any) -> layers.RNN:
 
 def _parameter_recipe(rnn: layers.RNN, in_features: int) -> tuple[object, ...]:
     """All that decides the names, shapes, types and initial values of the parameters."""
-    return rnn.layout(in_features), rnn.initializers, rnn.param_dtype
+    layout = rnn.layout(in_features)
+    # A weight's own initialiser is a new function each time, so its program stands for it.
+    own = [weight for weight in jax.tree.leaves(layout) if weight.init]
+    program = jax.make_jaxpr(lambda: [w.init(jax.random.key(0), w.block, np.float32) for w in own])()
+    return layout, str(program), rnn.initializers, rnn.param_dtype
 
 
 def _stream(rngs: Rngs | None, name: str) -> nnx.RngStream:

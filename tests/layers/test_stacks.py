@@ -172,6 +172,8 @@ def test_only_the_layers_with_layer_norm_start_with_noisy_biases():
         (lambda: rnnkit.LSTM([4, 0]), ValueError, "features"),
         (lambda: rnnkit.RNN([MIXED[0], 4]), TypeError, "cell"),
         (lambda: rnnkit.LSTM([4, 4], num_layers=3), ValueError, "num_layers=3"),
+        (lambda: rnnkit.LSTM([4, 4], num_layers=1), ValueError, "num_layers=1"),
+        (lambda: rnnkit.linen.LSTM([4, 4], num_layers=1), ValueError, "num_layers=1"),
         (lambda: rnnkit.LSTM([4, 4], dropout_rate=[0.1, 0.1]), ValueError, "each gap.*is 1, but has 2"),
         (lambda: rnnkit.LSTM([4, 4], dropout_rate=[2]), ValueError, r"dropout_rate\[0\]"),
         (lambda: rnnkit.LSTM([4, 5], residual=True), ValueError, r"residual.*\[4, 5\]"),
@@ -200,6 +202,7 @@ def test_all_three_interfaces_make_the_same_layer(name, args, options):
     rnn, module = (getattr(api, name)(*args, **options) for api in (rnnkit, rnnkit.linen))
     assert {module.functional()} == {rnnkit.linen.RNN.from_functional(rnn).functional()} == {rnn}
     assert {module} == {module.clone()}
+    assert module.num_layers == len(rnn.cells)
     params = random_params(rnn, 3)
     _, ys = rnn.apply(params, XS, key=KEY)
     assert_equal(module.apply({"params": params}, XS, key=KEY), ys)
@@ -220,6 +223,15 @@ def test_an_nnx_stack_shows_and_sets_the_options_of_all_its_cells():
             layer.features = features
     rnn = rnnkit.RNN(GatedBySide(3))
     assert rnnkit.nnx.RNN.from_functional(rnn, random_params(rnn, 3)).in_features == 3
+
+
+def test_an_nnx_layer_refuses_to_change_what_a_weights_own_initialiser_has_read():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rnn = rnnkit.RNN([rnnkit.LRUCell(4), rnnkit.ElmanCell(4)])
+    layer = rnnkit.nnx.RNN.from_functional(rnn, random_params(rnn, 3))
+    layer.r_min, layer.activation = 0.0, "relu"
+    with pytest.raises(AttributeError, match="r_min cannot change"):
+        layer.r_min = 0.9
 
 
 @pytest.mark.slow
