@@ -73,10 +73,6 @@ class Matmul:
         leading = tuple(range(left.ndim - 1))
         return self._contract(left, right, (leading, leading))
 
-    def over_rows(self, left: Array, right: Array) -> Array:
-        """`[K, ...]` and `[..., N]` give `[K, N]`."""
-        return self._contract(left, right, (tuple(range(1, left.ndim)), tuple(range(right.ndim - 1))))
-
     def round(self, tree: Any) -> Any:
         """Converts arrays to the operand type. For weights, once, before a loop."""
 
