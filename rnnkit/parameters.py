@@ -48,20 +48,25 @@ def draw(
     if isinstance(layout, Weight):
         initializer = layout.init or {**_CONSTANTS, **initializers}[layout.role]
         return _draw_weight(layout, key, initializer, enabled(dtype))
-    keys = {name: jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))) for name in layout}
+
+    def key_for(name: str) -> Array:
+        return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+
     return {
-        name: draw(part, keys[getattr(part, "key_of", None) or name], initializers, dtype)
+        name: draw(part, key_for(getattr(part, "key_of", None) or name), initializers, dtype)
         for name, part in layout.items()
     }
 
 
 def _draw_weight(weight: Weight, key: Array, initializer: Initializer, dtype: np.dtype) -> PyTree[Array]:
     def join(*blocks: Array) -> Array:
+        name = "the result of " + ("a Weight's init" if weight.init else f"{weight.role}_init")
         for block in blocks:
-            name = "a Weight's init" if weight.init else f"{weight.role}_init"
-            validation.check_shape(f"the result of {name}", block.shape, weight.block, "one gate's")
+            validation.check_shape(name, jnp.shape(block), weight.block, "one gate's")
+            if jnp.iscomplexobj(block):
+                raise TypeError(f"{name} must be real. Declare a weight for each of its two parts.")
         shifted = [weight.scale * block + weight.offsets.get(gate, 0) for gate, block in enumerate(blocks)]
-        return (jnp.concatenate(shifted, axis=-1) if weight.block else shifted[0]).astype(dtype)
+        return jnp.astype(jnp.concatenate(shifted, axis=-1) if weight.block else shifted[0], dtype)
 
     wide = accumulation_dtype(dtype)
     blocks = [initializer(jax.random.fold_in(key, gate), weight.block, wide) for gate in range(weight.gates)]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rnnkit.backends import normalization
-from rnnkit.cells import Gates, Weights
+from rnnkit.cells import Gates, Ops, Weights
 from rnnkit.core import products
 from rnnkit.core.precision import Matmul
 
@@ -67,4 +67,6 @@ class CellOps:
     def __getattr__(self, name: str) -> Any:
         if name in products.KINDS:
             return functools.partial(self._multiply, name)
+        if not hasattr(Ops, name):
+            raise AttributeError(f"ops has no {name!r}. Use JAX's own function, such as one of jax.numpy.")
         return getattr(self.executor, name)

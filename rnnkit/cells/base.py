@@ -92,8 +92,8 @@ class Cell(abc.ABC):
         return {}
 
     def output_features(self) -> int:
-        """The width of `output`."""
-        return self.state_features().get("h", self.features)
+        """The width of `output`. By default that of `h` if it is a vector, and otherwise `features`."""
+        return _h_features(self)
 
     def side_features(self) -> dict[str, int]:
         """The width of each side input. They follow the other `inputs`, in this order."""
@@ -108,10 +108,9 @@ class Cell(abc.ABC):
 
         Without a `kernel`, or with spatial axes, the layer applies nothing and the cell sees its raw input.
         """
-        h_features = self.state_features()["h"]
         return {
             "kernel": Weight("kernel", (in_features, self.features), self.gates),
-            "recurrent_kernel": Weight("recurrent_kernel", (h_features, self.features), self.gates),
+            "recurrent_kernel": Weight("recurrent_kernel", (_h_features(self), self.features), self.gates),
             "bias": Weight("bias", (self.features,), self.gates),
         }
 
@@ -134,3 +133,13 @@ class Cell(abc.ABC):
     def output(self, state: State, inputs: Gates, vectors: Weights, ops: Ops) -> Array:
         """The step's real output, from the state that `update` has just given."""
         return state["h"]
+
+
+def _h_features(cell: Cell) -> int:
+    shape = as_shape(cell.state_features().get("h", ()))
+    return shape[0] if len(shape) == 1 else cell.features
+
+
+def as_shape(declared: Any) -> validation.Shape:
+    """The shape of a part of the state, which a cell may declare as a width."""
+    return declared if isinstance(declared, tuple) else (declared,)

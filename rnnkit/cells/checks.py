@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from rnnkit.cells.base import Cell, Gates, State, Weight, Weights
+from rnnkit.cells.base import Cell, Gates, State, Weight, Weights, as_shape
 from rnnkit.core import validation
 
 _ROLES = "kernel", "recurrent_kernel", "bias", "ones", "zeros", "elementwise"
@@ -21,6 +21,7 @@ def check_declarations(cell: object) -> None:
         raise TypeError(f"cell must be an rnnkit cell, such as rnnkit.LSTMCell(256), got {cell!r}")
     kind = type(cell).__name__
     _check_identity(cell)
+    _check_methods(cell)
     shapes = cell.state_features()
     if not shapes or shapes.keys() & _TAKEN:
         raise ValueError(
@@ -29,10 +30,11 @@ def check_declarations(cell: object) -> None:
         )
     if "h" not in shapes and type(cell).output is Cell.output:
         raise ValueError(f"{kind}.state_features() must name 'h', unless the cell defines output()")
-    for method, declared in ("state_features", shapes), ("side_features", cell.side_features()):
-        for name, shape in declared.items():
-            for size in shape if isinstance(shape, tuple) and declared is shapes else (shape,):
-                validation.check_count(f"{kind}.{method}()[{name!r}]", size)
+    for name, shape in shapes.items():
+        for size in as_shape(shape):
+            validation.check_count(f"{kind}.state_features()[{name!r}]", size)
+    for name, width in cell.side_features().items():
+        validation.check_count(f"{kind}.side_features()[{name!r}]", width)
     validation.check_count(f"{kind}.output_features()", cell.output_features())
     if unknown := cell.initial_state().keys() - shapes.keys():
         raise ValueError(f"{kind}.initial_state() names {sorted(unknown)}, but the state has {list(shapes)}")
@@ -43,11 +45,25 @@ def check_declarations(cell: object) -> None:
         _check_weight(f"{kind}.weights()[{name!r}]", weight, weights)
 
 
+def _check_methods(cell: Cell) -> None:
+    kind = type(cell).__name__
+    for name in ("output", "output_features", "side_features", "spatial_axes", "state_features"):
+        if not callable(value := getattr(cell, name)):
+            raise TypeError(f"{kind}.{name} must be a method, but is {value!r}. Give a field another name.")
+    for name in ("state_features", "initial_state", "side_features"):
+        if not isinstance(declared := getattr(cell, name)(), Mapping):
+            raise TypeError(f"{kind}.{name}() must return a dict, got {declared!r}")
+    if not isinstance(axes := cell.spatial_axes(), int) or axes < 0:
+        raise TypeError(f"{kind}.spatial_axes() must be a number of axes, got {axes!r}")
+
+
 def _check_weight(name: str, weight: object, weights: dict[str, Weight]) -> None:
     if not isinstance(weight, Weight) or not isinstance(weight.block, tuple | list):
         raise TypeError(f"{name} must be a Weight with a shape as its block, got {weight!r}")
     validation.check_choice(f"the role of {name}", weight.role, _ROLES)
     validation.check_choice(f"the key_of of {name}", weight.key_of, (None, *weights))
+    if weight.init is not None and not callable(weight.init):
+        raise TypeError(f"the init of {name} must be a function of (key, shape, dtype), got {weight.init!r}")
     if weight.role == "recurrent_kernel" and len(weight.block) < 2:
         raise ValueError(f"{name} has the shape {weight.block}, but a 'recurrent_kernel' is a matrix")
     if not weight.block and weight.gates != 1:
@@ -99,9 +115,10 @@ def check_update(cell: Cell, state: State, updated: object) -> None:
         return {name: f"{part.dtype}{list(part.shape)}" for name, part in sorted(state.items())}
 
     if types(updated) != types(state):
+        hint = ". For a complex part, initial_state() needs a complex value, such as 0j."
         raise ValueError(
             f"{type(cell).__name__}.update must return a dict of arrays like its state, {types(state)}, "
-            f"but returned {types(updated)}"
+            f"but returned {types(updated)}{hint * ('complex' in str(types(updated)))}"
         )
 
 

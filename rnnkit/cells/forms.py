@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnnkit.cells.base import Cell, State
+from rnnkit.cells.base import Cell, State, as_shape
 from rnnkit.core.validation import Shape
 
 
@@ -38,10 +38,7 @@ class Form(NamedTuple):
 def of_state(cell: Cell, spatial_shape: Shape = ()) -> dict[str, Form]:
     initial = cell.initial_state()
     return {
-        name: Form(
-            (*spatial_shape, *(shape if isinstance(shape, tuple) else (shape,))),
-            isinstance(initial.get(name), complex),
-        )
+        name: Form((*spatial_shape, *as_shape(shape)), jnp.iscomplexobj(initial.get(name, 0)))
         for name, shape in cell.state_features().items()
     }
 

@@ -15,8 +15,10 @@ from rnnkit.core.precision import Matmul
 
 
 def _dot(matmul: Matmul, rows: Array, matrix: Array, gates: int) -> Array:
-    if matrix.ndim != 2:
-        raise ValueError(f"ops.dot needs a matrix of two axes, got the shape {matrix.shape}")
+    if matrix.ndim != 2 or rows.shape[-1] != len(matrix):
+        raise ValueError(
+            f"ops.dot needs rows of K and a matrix of [K, N], got {rows.shape[-1]} and {list(matrix.shape)}"
+        )
     return matmul(rows, matrix)
 
 

@@ -142,7 +142,11 @@ class HoldsAList(MinGRUCell):
         (lambda: cell_with(side_features=lambda self: {"gap": 1}), r"side_inputs must hold \['gap'\]"),
         (lambda: cell_with(output=lambda self, state, *_: state["h"] * 1j), "output must be float32"),
         (lambda: cell_with(output_features=lambda self: 3), r"output must be float32\[2, 3\]"),
-        (lambda: cell_with(lambda a, ops: {"h": a * 1j}), "but returned {'h': 'complex64"),
+        (lambda: cell_with(lambda a, ops: {"h": a * 1j}), "but returned {'h': 'complex64.*such as 0j"),
+        (lambda: cell_with(output_features=4), "Mine.output_features must be a method"),
+        (lambda: cell_with(side_features=lambda self: ["gap"]), r"side_features\(\) must return a dict"),
+        (lambda: cell_with(spatial_axes=lambda self: (3, 3)), r"spatial_axes\(\) must be a number of axes"),
+        (lambda: cell_with(lambda a, ops: {"h": ops.dot("recurrent_kernel", a[..., :3], 1)[0]}), "dot needs"),
         (
             lambda: cell_with(arrange=lambda self, p: p | {"kernel": 1j * p["kernel"]}),
             "matrices must be real",
@@ -176,6 +180,40 @@ def test_a_broken_rule_is_named(make, message):
 
     with pytest.raises((TypeError, ValueError), match=message):
         run()
+
+
+def test_an_operation_that_ops_lacks_is_named():
+    rnn = rnnkit.RNN(cell_with(lambda a, ops: {"h": ops.exp(a)}))
+    with pytest.raises(AttributeError, match="ops has no 'exp'"):
+        rnn.apply(random_params(rnn, 3), XS)
+
+
+@pytest.mark.parametrize(
+    ("init", "message"),
+    [(1.0, "init of Mine.*must be a function"), (lambda key, shape, _: np.full(shape, 1j), "must be real")],
+)
+def test_an_initialiser_that_cannot_draw_a_weight_is_refused(init, message):
+    cell = cell_with(weights=lambda self, n: {"w": rnnkit.Weight("elementwise", (4,), init=init)})
+    with pytest.raises(TypeError, match=message):
+        rnnkit.RNN(cell).init(KEY, 4)
+
+
+def test_a_weight_keeps_the_key_of_a_bias_that_is_left_out():
+    shared = rnnkit.Weight("elementwise", (4,), init=jax.random.normal, key_of="b")
+    cell = cell_with(weights=lambda self, n: {"b": rnnkit.Weight("bias", (4,)), "w": shared})
+    whole = rnnkit.RNN(cell, bias_init=jax.random.normal).init(KEY, 4)["layer_0"]["forward"]
+    assert_equal(rnnkit.RNN(cell, use_bias=False).init(KEY, 4)["layer_0"]["forward"], {"w": whole["b"]})
+
+
+@pytest.mark.parametrize(("state", "width"), [({"h": (2,)}, 2), ({"h": (2, 3)}, 4), ({"c": 2}, 4)])
+def test_the_default_widths_are_that_of_h_if_it_is_a_vector(state, width):
+    rnn = rnnkit.RNN(cell_with(state_features=lambda self: state, output=lambda *_: None))
+    assert (rnn.out_features, rnn.cell.weights(3)["recurrent_kernel"].shape) == (width, (width, 4))
+
+
+def test_a_complex_number_of_any_type_makes_a_part_complex():
+    rnn = rnnkit.RNN(cell_with(initial_state=lambda self: {"h": np.complex64(1j)}))
+    assert_equal(rnn.initialize_carry(()).h, np.full((1, 4), 1j, np.complex64))
 
 
 @pytest.mark.parametrize("rate", ["recurrent_dropout_rate", "weight_dropout_rate"])
