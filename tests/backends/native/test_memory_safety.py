@@ -157,6 +157,18 @@ def test_16_bit_arrays_are_not_read_as_float32(half, stored, shape):
     assert_close(found, run("reference"), 4 * float(jnp.finfo(half).eps))
 
 
+@pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "width", [pytest.param(n, marks=[pytest.mark.slow] * (n != 17)) for n in range(17, 33)]
+)
+def test_a_16_bit_output_ends_with_its_row(half, width):
+    def run(implementation):
+        rnn = rnnkit.MinGRU(width, param_dtype=half, reverse=True, implementation=implementation)
+        return rnn.apply(random_params(rnn, 2), normal(0, 2, 3, 2, dtype=half))
+
+    assert_close(run("native"), run("reference"), 2 * float(jnp.finfo(half).eps))
+
+
 def test_a_bfloat16_row_has_the_same_bits_in_place_and_packed():
     rnn = rnnkit.LSTM(
         71, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, peepholes=True, implementation="native"

@@ -250,6 +250,9 @@ class Code:
         return self.intrinsic(name, kind, self.pointer(address), INT32(1), mask, kind(None))
 
     def store(self, address: Int, value: Any, mask: ir.Value | None = None) -> None:
+        if mask is not None and mask == self.first_lanes(1, mask.type.count):
+            # LLVM makes this a plain store too, but of 32 bits if the vector has just been truncated to 16.
+            value, mask = self.emit.extract_element(value, INT32(0)), None
         if mask is None:
             self.emit.store(self.raw(value), self.pointer(address), align=1)
         else:
