@@ -176,6 +176,8 @@ class Expressions:
             return self._to_bool(*operands) if is_bool else self.map("to_float", *operands)
         if name in _REDUCTIONS and not takes_bool:
             return self._reduce(_REDUCTIONS[name], operands[0], given[0].shape, params["axes"])
+        if name == "dot_general":
+            return self._contract(operands, given, *params["dimension_numbers"])
         if name == "integer_pow":
             return self._power(operands[0], params["y"], made[0].size)
         if name not in RULES or (takes_bool and name not in _ON_BOOLEANS) or len(operands) > 3:
@@ -220,6 +222,22 @@ class Expressions:
             folded = [combine([piece] for piece in group)[0] for _, group in by_length]
             results += combine([(1, self._make("reduce", (part,), (rule, n), False))] for n, part in folded)
         return results
+
+    def _contract(self, operands: Sequence[Pieces], types: list[Any], summed: Any, batch: Any) -> Pieces:
+        indices = []
+        for array, inner, outer in zip(types, summed, batch, strict=True):
+            free = [axis for axis in range(array.ndim) if axis not in (*inner, *outer)]
+            sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (outer, free, inner)]
+            indices.append(
+                np.arange(array.size).reshape(array.shape).transpose(*outer, *free, *inner).reshape(sizes)
+            )
+        terms = np.stack(np.broadcast_arrays(indices[0][:, :, None], indices[1][:, None]))
+        # The terms are summed along the last axis only if they lie next to each other on both sides.
+        axis = 3 if terms.shape[-1] > 1 and (np.diff(terms[..., :2]) == 1).all() else 1
+        terms = np.moveaxis(terms, -1, 1 + axis)
+        return self._reduce(
+            "add", self.map("mul", *map(self._gather, operands, terms)), terms.shape[1:], [axis]
+        )
 
     def _cut(self, pieces: Pieces, ends: list[int]) -> Pieces:
         if len(pieces) == len(ends):
