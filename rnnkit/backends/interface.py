@@ -243,14 +243,15 @@ class Recurrence:
 
 def operand_types(recurrence: Recurrence, in_features: int, rows: int) -> tuple[Recurrence, Operands]:
     """The types of one step's operands, for tracing a cell before it is run. `with_weights` is applied."""
-    cell, described = recurrence.cell, list[Any]()
+    cell, described = recurrence.cell, list[Recurrence]()
 
     def array(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, recurrence.matmul.accumulator)
 
     def sort(params: Weights) -> Any:
-        described[:] = recurrence.with_weights(dict(cell.arrange(params)))
-        return described[1]
+        found, weights = recurrence.with_weights(dict(cell.arrange(params)))
+        described.append(found)
+        return weights
 
     declared = {n: w for n, w in cell.weights(in_features).items() if recurrence.use_bias or w.role != "bias"}
     kernel, bias, matrices, vectors = jax.eval_shape(sort, {n: array(*w.shape) for n, w in declared.items()})

@@ -151,8 +151,9 @@ def _split(sizes: Sizes, cores: int, backward: bool) -> tuple[int, int, int]:
     # without a group help with the columns of each matmul. They read only their part, but meet at every step.
     fewest_rows = min(_BLOCK_ROWS, max(1, round(sizes.recurrent / _IN_CACHE)))
     groups = max(1, min(math.ceil(workers / sizes.members), sizes.rows // fewest_rows))
-    if backward:
-        groups = max(1, min(groups, sizes.steps * sizes.rows // _GROUP_ENTRIES))
+    if backward:  # Each group has its own weight gradients, which should be small beside its residuals.
+        fewest_entries = max(_GROUP_ENTRIES, (sizes.recurrent + sizes.windowed) // (3 * sizes.units))
+        groups = max(1, min(groups, sizes.steps * sizes.rows // fewest_entries))
     rows = math.ceil(sizes.rows / groups)
     # A helper would only wait, unless a step's matmul or the projection of a window is worth sharing.
     in_window = sizes.windowed // 4 if sizes.recurrent else per_row
