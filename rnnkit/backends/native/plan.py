@@ -129,14 +129,16 @@ def make(
 def _packing(sizes: Sizes, backward_entries: int | None) -> tuple[bool, bool]:
     """Whether the windows' matrices, and whether the step's, are used often enough to repay a copy.
 
-    A large copy costs more for each element, because its pages are new. With a few rows, reading the matrix
-    bounds a product, and a copy gains little.
+    A large copy costs more for each element, because its pages are new and it crowds the original out of the
+    shared cache. With a few rows, reading the matrix bounds a product, and a copy gains little.
     """
     steps, rows, millions = sizes.steps, sizes.rows, sizes.recurrent / 2**20
     if backward_entries is None:
-        uses = steps * math.ceil(rows / TILE_ROWS)
-        needed = 16 * millions if rows > TILE_ROWS else 8 * millions**2
-        return steps * rows > 3 * _FORWARD_ENTRIES, uses >= max(32, needed)
+        total = (sizes.recurrent + sizes.windowed) / 2**20
+        # In place, rows that lie whole pages apart compete for the same few places in a cache.
+        is_aliased = sizes.units % 1024 == 0 and rows > TILE_ROWS
+        needed, windows = max(32, 12 * total if is_aliased else 20 * total**2), max(3, 8 * total)
+        return steps * rows > windows * _FORWARD_ENTRIES, steps * math.ceil(rows / TILE_ROWS) >= needed
     gains = rows > TILE_ROWS or sizes.recurrent <= _IN_CACHE
     return steps * rows > 8 * backward_entries, gains and steps > max(1, 4 * millions)
 
