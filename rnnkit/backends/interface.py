@@ -194,7 +194,7 @@ class Recurrence:
         cell, like = self.cell, next(iter(state.values()))
         if self.spatial_shape:
             channels = inputs[0].shape[-1] // math.prod(self.spatial_shape)
-            x = inputs[0].reshape(*like.shape[:-1], *self.spatial_shape, channels)
+            x = Form((*self.spatial_shape, channels)).restore(inputs[0])
             inputs = x, *(self._spread_over_space(side, side.shape[-1:]) for side in inputs[1:])
         vectors, ops = self._restore_vectors(vectors), CellOps(executor)
         if now.recurrent_keep is not None:
@@ -211,7 +211,7 @@ class Recurrence:
             checks.check_output(cell, output, (*like.shape[:-1], *self.output_form.shape), like.dtype)
         if now.recurrent_keep is not None:
             checks.check_dropped(cell, ops.used)
-        return updated, self.output_form.flatten(output) if self.spatial_shape else output
+        return updated, self.output_form.flatten(output)
 
     def _restore_vectors(self, vectors: Weights) -> Weights:
         changed = dict(self.vector_forms)

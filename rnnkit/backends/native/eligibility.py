@@ -22,11 +22,9 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     if recurrence.spatial_shape:
         return "the kernels have no spatial axes and no convolution"
     try:
-        recurrence, operands = operand_types(recurrence, in_features, 1)
+        types = [operand_types(recurrence, in_features, rows) for rows in (2, 3)]
         # A kernel outlasts the transforms around its first use, so it must not read the size of their axes.
-        two_rows, three_rows = calls.outside_transforms(
-            lambda: [_constants(*operand_types(recurrence, in_features, n)) for n in (2, 3)]
-        )
+        two_rows, three_rows = calls.outside_transforms(lambda: [_constants(*each) for each in types])
     except Exception as error:  # If the cell is at fault, the portable scan raises this for the call itself.
         return f"the cell cannot be traced on its own: {error}"
     for constant in two_rows:
@@ -35,6 +33,7 @@ def unsupported(recurrence: Recurrence, in_features: int) -> str | None:
     # A kernel is written from a trace of two rows, and then runs any number of them.
     if [np.unique(a).tobytes() for a in two_rows] != [np.unique(a).tobytes() for a in three_rows]:
         return "the cell's result depends on the number of rows in the batch"
+    recurrence, operands = types[0]
     if any(weight.dtype != np.float32 for weight in jax.tree.leaves(operands)):
         return "the cell arranges its weights in another type than float32"
     masks = StepMasks(

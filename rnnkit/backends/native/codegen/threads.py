@@ -23,7 +23,7 @@ from rnnkit.backends.native.plan import Plan
 _USERS, _TASK, _WORKERS, _PHASE_ENDS, _BUFFERS = 0, 8, 16, 24, 48
 _ARRIVED, _CLAIMED, _FINISHED, _MAILBOXES, _LINE = 128, 136, 256, 384, 128
 _LARGE = 2**19  # Bytes. Such arrays may make up a huge page with their neighbours.
-_PIECES = 6
+_PIECES = 6  # A loop is cut into this many while its helpers are still waking.
 _SPINS = 200  # After this many looks, a waiting thread lets others have its core between looks.
 
 
